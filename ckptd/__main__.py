@@ -1,0 +1,3 @@
+from ckptd.daemon.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""A root of checkpoints: claiming a run, committing, listing, recovering and reading."""

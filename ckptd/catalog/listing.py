@@ -1,0 +1,115 @@
+"""Which checkpoints a root holds. Identity and order come from contents, never from names."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptd.errors import CorruptError, NotFoundError
+from ckptd.format.index import decode_index
+from ckptd.format.manifest import Summary, decode_manifest
+from ckptd.format.names import MANIFEST, RANKS, TOMBSTONE, SaveId, index_path
+from ckptd.storage import Storage
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A committed checkpoint. It can be passed wherever its path can."""
+
+    path: Path
+    step: int
+    metrics: dict[str, float]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A folder that ckptd wrote. If its manifest is damaged, rank 0's index may still place it."""
+
+    path: Path
+    id: SaveId | None
+    step: int | None
+    summary: Summary | None = None
+    damage: str = ""
+
+    def checkpoint(self) -> Checkpoint:
+        if self.summary is None:
+            raise CorruptError(self.damage)
+        metrics = {name: float(value) for name, value in self.summary.metrics.items()}
+        return Checkpoint(self.path, self.summary.step, metrics)
+
+
+def inspect(storage: Storage, folder: str) -> Entry | None:
+    """Identify a folder, or return None if it is no checkpoint."""
+    path = storage.root / folder
+    damage = f"{path / MANIFEST} is missing"
+    # Twice, since the folder may have been published between the two looks.
+    for _ in range(2):
+        if (data := storage.read(os.path.join(folder, MANIFEST))) is not None:
+            try:
+                summary = decode_manifest(data, Summary, str(path / MANIFEST))
+                return Entry(path, summary.id, summary.step, summary)
+            except CorruptError as error:
+                damage = str(error)
+        indexes = storage.names(os.path.join(folder, RANKS))
+        if not any(name.endswith(".index") for name in indexes):
+            return None
+    if TOMBSTONE in storage.names(folder):
+        return None
+    try:
+        index, _ = decode_index(storage.read(os.path.join(folder, index_path(0))) or b"", "")
+    except CorruptError:
+        return Entry(path, None, None, damage=damage)
+    return Entry(path, index.id, index.request.step, damage=damage)
+
+
+def entries(storage: Storage) -> list[Entry]:
+    """The checkpoints under a root, oldest first. One too damaged to place counts as newest."""
+    names = _visible(storage)
+    while True:
+        found = [entry for name in names if (entry := _inspect_child(storage, name))]
+        # A checkpoint that was renamed as we looked must not be missed.
+        names, before = _visible(storage), names
+        if names == before:
+            return sorted(found, key=_order)
+
+
+def checkpoints(root: str | os.PathLike[str]) -> list[Checkpoint]:
+    """The committed checkpoints under `root`, oldest first, less any with a damaged manifest."""
+    return [entry.checkpoint() for entry in entries(Storage(root)) if entry.summary]
+
+
+def find(storage: Storage, step: int | None = None) -> Entry:
+    """The checkpoint at the storage's root, or else the last saved under it (with that step)."""
+    itself = inspect(storage, "")
+    found = [itself] if itself else entries(storage)
+    if not found:
+        raise NotFoundError(
+            f"{storage.root} is not a checkpoint and holds none. Pass the folder that was given "
+            "to Client, or one of the checkpoints in it."
+        )
+    for entry in reversed(found):
+        if step is None or entry.step == step:
+            return entry
+    steps = ", ".join(str(entry.step) for entry in found[-10:])
+    raise NotFoundError(f"{storage.root} has no checkpoint of step {step}. Its latest: {steps}.")
+
+
+def _visible(storage: Storage) -> set[str]:
+    return {name for name in storage.names("") if not name.startswith(".")}
+
+
+def _inspect_child(storage: Storage, name: str) -> Entry | None:
+    try:
+        return inspect(storage, name)
+    except PermissionError:
+        if name == "lost+found":  # The root is a volume of its own.
+            return None
+        raise
+
+
+def _order(entry: Entry) -> tuple[bool, tuple[int, ...], bool, str]:
+    # A renamed copy has its original's id. The original comes last, so it is the one loaded.
+    is_original = entry.summary is not None and entry.summary.name == entry.path.name
+    return entry.id is None, entry.id or (), is_original, entry.path.name

@@ -1,0 +1,74 @@
+"""Making a committed save visible, under a name that may be taken."""
+
+import errno
+
+from ckptd.catalog.commit import SaveFolder
+from ckptd.catalog.listing import Entry, entries, inspect
+from ckptd.errors import CorruptError
+from ckptd.format.manifest import Summary, decode_manifest
+from ckptd.format.names import MANIFEST, TOMBSTONE, SaveId
+from ckptd.storage import Storage
+
+_TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
+
+
+def is_unpublished(save: SaveFolder) -> bool:
+    # A late writer can make the folder anew after publication, but never its manifest.
+    return MANIFEST in save.storage.names(save.draft)
+
+
+def publish(save: SaveFolder) -> None:
+    """Move a committed save into the root. Safe to repeat, and to race with itself.
+
+    An earlier checkpoint of the same name steps aside to NAME.ID, and is deleted only if the save
+    asked for that, and only afterwards. Anything else keeps the name, and the save takes NAME.ID.
+    """
+    storage = save.storage
+    draft = inspect(storage, save.draft)
+    if draft is None or not is_unpublished(save):
+        return
+    if draft.summary is None:
+        raise CorruptError(draft.damage)
+    name = draft.summary.name
+    holder = inspect(storage, name)
+    earlier = holder.id if holder and holder.id and holder.id < save.id else None
+    if earlier:
+        _try_move(storage, name, f"{name}.{earlier}")
+    if not any(_try_move(storage, save.draft, each) for each in (name, f"{name}.{save.id}")):
+        raise FileExistsError(errno.EEXIST, "File exists", str(storage.root / f"{name}.{save.id}"))
+    storage.sync("")
+    if earlier and draft.summary.overwrite:
+        remove(storage, f"{name}.{earlier}", earlier)
+
+
+def locate(save: SaveFolder, name: str) -> Entry | None:
+    """Find a published save. None means that a later one has replaced it."""
+    for folder in (name, f"{name}.{save.id}"):
+        if (entry := inspect(save.storage, folder)) and entry.id == save.id:
+            return entry
+    return next((entry for entry in entries(save.storage) if entry.id == save.id), None)
+
+
+def remove(storage: Storage, folder: str, save_id: SaveId) -> None:
+    """Delete the checkpoint in `folder`, provided that it is the one with this id."""
+
+    def is_meant(manifest: bytes) -> bool:
+        try:
+            return decode_manifest(manifest, Summary, folder).id == save_id
+        except CorruptError:
+            return False
+
+    storage.remove_if(folder, MANIFEST, TOMBSTONE, is_meant)
+
+
+def _try_move(storage: Storage, source: str, target: str) -> bool:
+    """Return False if the target is taken. A source that is gone was moved by someone else."""
+    try:
+        storage.move(source, target)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        if error.errno not in _TAKEN:
+            raise
+        return False
+    return True

@@ -1,0 +1,142 @@
+"""An open checkpoint: where each tensor's pieces are, and verified reads of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckptd.catalog.listing import Entry, inspect
+from ckptd.errors import CheckpointError, CorruptError, NotFoundError
+from ckptd.format.checksums import SUM_BYTES, block_sums
+from ckptd.format.geometry import Box, Shape
+from ckptd.format.image import ALIGNMENT, aligned
+from ckptd.format.index import Index, Piece, Shard, decode_index
+from ckptd.format.manifest import Manifest, decode_manifest
+from ckptd.format.names import MANIFEST, Key, dotted, index_path, is_shard_path
+from ckptd.format.tree import Node, decode_tree
+from ckptd.storage import Storage
+
+
+class Located(NamedTuple):
+    shard: Shard
+    piece: Piece
+    sums: bytes
+
+
+class Stored(NamedTuple):
+    """A saved tensor, or one rank's version of it."""
+
+    key: Key
+    dtype: str
+    shape: Shape
+    per_rank: bool
+    boxes: Sequence[tuple[int, Shape, Shape]]
+
+
+class Blocks(NamedTuple):
+    """Whole checksum blocks of one piece, as a range of bytes in its file."""
+
+    source: Located
+    start: int
+    end: int
+
+    @classmethod
+    def covering(cls, source: Located, first: int, end: int) -> "Blocks":
+        """The blocks that hold bytes `first` up to `end` of the piece."""
+        block, at = source.shard.block_bytes, source.piece.start
+        end = min(end + -end % block, source.piece.nbytes)
+        return cls(source, at + first - first % block, at + end)
+
+
+class Reader:
+    """Reads indexes only as they are needed. `read` alone may be called from several threads."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.path = entry.path
+        self._id = entry.id
+        self._storage = Storage(entry.path)
+        self.manifest = decode_manifest(self._file(MANIFEST), Manifest, str(self.path / MANIFEST))
+        if self.manifest.id != entry.id:
+            raise self._vanished()
+        self._tensors = {tensor.key: tensor for tensor in self.manifest.tensors}
+        self._indexes: dict[int, Index] = {}
+        self._pieces: dict[int, dict[Key, list[Located]]] = {}
+
+    def tree(self, item: str, rank: int) -> Node:
+        return decode_tree(self.index(rank).items[item], str(self.path / index_path(rank)))
+
+    def index(self, rank: int) -> Index:
+        if rank not in self._indexes:
+            where = str(self.path / index_path(rank))
+            index, found = decode_index(self._file(index_path(rank)), where)
+            if [found] != self.manifest.indexes[rank : rank + 1]:
+                raise self._damage(f"{where} is not the index that the manifest names")
+            if not all(is_shard_path(shard.path) for shard in index.shards):
+                raise CorruptError(f"{where} names a file outside its checkpoint")
+            self._indexes[rank] = index
+        return self._indexes[rank]
+
+    def tensor(self, key: Key, rank: int | None = None) -> Stored | None:
+        """Where ranks' versions differ, that of `rank`, or by default the lowest rank's."""
+        found = self._tensors.get(key)
+        if found is None:
+            return None
+        if rank is None or not found.per_rank:
+            layout = self.manifest.layouts[found.layout]
+            return Stored(key, found.dtype, found.shape, found.per_rank, layout)
+        pieces = [located.piece for located in self._pieces_of(rank).get(key, ())]
+        boxes = [(rank, piece.offset, piece.size) for piece in pieces]
+        return Stored(key, pieces[0].dtype, pieces[0].shape, True, boxes) if pieces else None
+
+    def overlaps(self, stored: Stored, wanted: Box) -> list[tuple[Located, Box]]:
+        """The pieces that hold any of `wanted`, each with the part that it holds."""
+        found = []
+        for rank, offset, size in stored.boxes:
+            if common := wanted.intersect(Box(offset, size)):
+                for located in self._pieces_of(rank).get(stored.key, ()):
+                    if located.piece.offset == offset and located.piece.size == size:
+                        found.append((located, common))
+        return found
+
+    def read(self, run: Sequence[Blocks], buffer: memoryview, *, cached: bool) -> int:
+        """Fetch and verify blocks of one file. Return the file offset of the buffer's first byte.
+
+        `run` is in file order, and `buffer` is page-aligned and has room for the pages it spans.
+        """
+        shard = run[0].source.shard
+        origin = run[0].start - run[0].start % ALIGNMENT
+        needed = max(blocks.end for blocks in run) - origin
+        where = self.path / shard.path
+        try:
+            pages = buffer[: aligned(needed)]
+            count = self._storage.read_into(shard.path, origin, pages, needed, cached=cached)
+        except FileNotFoundError:
+            raise self._damage(f"{where} is missing") from None
+        if count < needed:
+            raise self._damage(f"{where} is shorter than the {shard.size} bytes that were written")
+        for (_, piece, sums), start, end in run:
+            found = block_sums(buffer[start - origin : end - origin], shard.block_bytes)
+            if not sums.startswith(found, (start - piece.start) // shard.block_bytes * SUM_BYTES):
+                raise self._damage(f"{dotted(piece.key)} in {where} does not match its checksum")
+        return origin
+
+    def _pieces_of(self, rank: int) -> dict[Key, list[Located]]:
+        if rank not in self._pieces:
+            pieces: dict[Key, list[Located]] = {}
+            for shard in self.index(rank).shards:
+                for piece, sums in shard.pieces_with_sums():
+                    pieces.setdefault(piece.key, []).append(Located(shard, piece, sums))
+            self._pieces[rank] = pieces
+        return self._pieces[rank]
+
+    def _file(self, path: str) -> bytes:
+        data = self._storage.read(path)
+        if data is None:
+            raise self._damage(f"{self.path / path} is missing")
+        return data
+
+    def _damage(self, what: str) -> CheckpointError:
+        """Bytes that look wrong are no damage if the checkpoint has left from under us."""
+        entry = inspect(self._storage, "")
+        return CorruptError(what) if entry and entry.id == self._id else self._vanished()
+
+    def _vanished(self) -> NotFoundError:
+        return NotFoundError(f"{self.path} was removed or replaced while it was being read")

@@ -1,0 +1,38 @@
+"""Finishing the saves that earlier runs left in flight."""
+
+import time
+
+from ckptd.catalog.commit import SAVES, Abort, SaveFolder
+from ckptd.catalog.watch import Watch
+from ckptd.format.names import SaveId
+from ckptd.storage import Storage
+
+# A daemon that is writing beats every second. After this long, none is.
+_QUIET_SECONDS = 3.0
+# A beat this old needs no watching, even if the writer's clock is some way behind ours.
+_STALE_SECONDS = 120.0
+
+
+def recover(storage: Storage) -> list[SaveId]:
+    """Commit every save that has its votes, or gets them while we watch.
+
+    Return the saves that were begun but never finished. Those past their deadline are aborted and
+    removed. The rest are left, for a daemon that is merely slow may still commit them.
+    """
+    ids = sorted(filter(None, map(SaveId.parse, storage.names(SAVES))))
+    watches = [Watch(SaveFolder(storage, save_id), None, leads=True) for save_id in ids]
+    return [watch.save.id for watch in watches if not _finish(watch)]
+
+
+def _finish(watch: Watch) -> bool:
+    while (ending := watch.poll()) is None:
+        beat = watch.save.last_beat()
+        age = time.time() - beat.time if beat else 0.0
+        if watch.quiet_seconds > _QUIET_SECONDS or age > _STALE_SECONDS:
+            if beat is None or age <= beat.timeout + _STALE_SECONDS:
+                return False
+            watch.give_up(beat.timeout)
+        time.sleep(0.02)
+    if isinstance(ending, Abort):
+        watch.save.discard()
+    return not isinstance(ending, Abort)

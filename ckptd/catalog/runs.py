@@ -1,0 +1,65 @@
+"""Run claims. Each Client takes the next number, which orders its saves after all earlier ones."""
+
+import errno
+import secrets
+from itertools import count
+from typing import NamedTuple
+
+from ckptd.catalog.commit import OUTCOMES, PRIVATE, SAVES
+from ckptd.catalog.listing import entries, inspect
+from ckptd.errors import SaveError
+from ckptd.storage import Storage
+
+_RUNS = f"{PRIVATE}/runs"
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
+
+
+class Run(NamedTuple):
+    number: int
+    # Random, so that whoever reads it back is known to see the same root.
+    token: str
+
+
+def claim_run(storage: Storage) -> Run:
+    token = secrets.token_hex(16)
+    try:
+        if inspect(storage, ""):
+            raise SaveError(
+                f"{storage.root} is a checkpoint, not a root of them. Give Client the folder "
+                "above it, or read it with load(path, state)."
+            )
+        for folder in (_RUNS, SAVES, OUTCOMES):
+            storage.make_folder(folder, durable=True)
+        _try_folder_rename(storage, f"{PRIVATE}/probe-{token}")
+        # Checkpoints that were copied here from another root count too.
+        taken = [entry.id.run for entry in entries(storage) if entry.id]
+        taken += [int(name) for name in storage.names(_RUNS) if name.isdecimal()]
+        return next(
+            Run(number, token)
+            for number in count(max(taken, default=0) + 1)
+            if storage.create(_claim(number), token.encode(), via=PRIVATE) == token.encode()
+        )
+    except OSError as error:
+        advice = (
+            "Commits need hard links and folder renames, which bucket mounts lack. Use a local or "
+            "network filesystem."
+            if error.errno in _UNSUPPORTED
+            else "Choose a folder that you can write to. To read only, use load(path, state)."
+        )
+        raise SaveError(f"Cannot save under {storage.root}: {error}. {advice}") from error
+
+
+def sees_run(storage: Storage, run: Run) -> bool:
+    return storage.read(_claim(run.number)) == run.token.encode()
+
+
+def _claim(number: int) -> str:
+    return f"{_RUNS}/{number:06d}"
+
+
+def _try_folder_rename(storage: Storage, probe: str) -> None:
+    try:
+        storage.make_folder(f"{probe}/before")
+        storage.move(f"{probe}/before", f"{probe}/after")
+    finally:
+        storage.remove_tree(probe)

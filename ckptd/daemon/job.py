@@ -1,0 +1,174 @@
+"""One rank's share of one save: hash and write its parts, then vote."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import msgspec
+
+from ckptd import protocol
+from ckptd.catalog.commit import Abort, SaveFolder
+from ckptd.catalog.watch import Ending
+from ckptd.daemon.watcher import Watcher
+from ckptd.errors import CheckpointError, SaveError
+from ckptd.format.checksums import digest
+from ckptd.format.image import aligned
+from ckptd.format.index import Attachment, Index, Shard
+from ckptd.format.names import is_attachment_path, is_name, is_shard_path
+
+_shard_decoder = msgspec.msgpack.Decoder(Shard)
+
+
+class Workers(NamedTuple):
+    writing: Executor
+    hashing: Executor
+
+
+class Job:
+    def __init__(
+        self,
+        save: SaveFolder,
+        hello: protocol.Hello,
+        watcher: Watcher,
+        workers: Workers,
+        send: Callable[[protocol.Message], None],
+    ) -> None:
+        self.save = save
+        # Set once this rank has voted, or never will, and none of its memory is being read.
+        self.closed = asyncio.Event()
+        self._hello = hello
+        self._watcher = watcher
+        self._workers = workers
+        self._send = send
+        self._inbox: asyncio.Queue[tuple[protocol.Message, memoryview | None]] = asyncio.Queue()
+        self._writes: list[asyncio.Task[None]] = []
+        self._shards: dict[int, Shard] = {}
+        self._begun = asyncio.Lock()
+        self._stopped = False
+
+    def take(self, message: protocol.Message, memory: memoryview | None = None) -> None:
+        """Queue a Part, or the Seal or Abandon that ends them."""
+        self._inbox.put_nowait((message, memory))
+
+    async def write(self, previous: "Job | None") -> None:
+        if previous:
+            await previous.closed.wait()
+        del previous  # Or each job would keep all the earlier ones alive.
+        try:
+            async with self._begun:
+                if not self._stopped and not await asyncio.to_thread(
+                    self.save.begin, self._hello.rank, self._hello.timeout
+                ):
+                    self._stopped = True
+                    self._watcher.wake()
+        except (OSError, CheckpointError) as error:
+            await self._fail(error)
+        while isinstance((entry := await self._inbox.get())[0], protocol.Part):
+            self._writes.append(asyncio.create_task(self._persist(entry[0], entry[1])))
+        if isinstance(entry[0], protocol.Abandon):
+            await self._abort(entry[0].reason)
+        await asyncio.gather(*self._writes)
+        if isinstance(entry[0], protocol.Seal):
+            self._writes.append(asyncio.create_task(self._vote(entry[0])))
+            await self._writes[-1]
+        self._watcher.wake()
+        self.closed.set()
+
+    async def ending(self) -> Ending:
+        ending = await self._watcher.ending(lambda: self._send(protocol.Alive()))
+        self._stopped = True
+        async with self._begun:
+            await asyncio.gather(*self._writes)
+        if isinstance(ending, Abort):
+            await asyncio.to_thread(self._discard_if_aborted)
+        return ending
+
+    async def _persist(self, part: protocol.Part, memory: memoryview | None) -> None:
+        sums = None
+        try:
+            if not self._stopped:
+                shard = await asyncio.to_thread(_shard_decoder.decode, part.shard)
+                sums = part.sums if memory is None else await self._hash_and_write(shard, memory)
+                shard.sums = sums or b""
+                self._shards[part.number] = shard
+        except Exception as error:
+            await self._fail(error)
+        if memory is not None:
+            self._send(protocol.Released(part.counter, part.number, sums))
+
+    async def _hash_and_write(self, shard: Shard, memory: memoryview) -> bytes:
+        pages = memory[: aligned(shard.size)]
+        if len(pages) < aligned(shard.size) or (shard.path and not is_shard_path(shard.path)):
+            raise SaveError(f"the part {shard.path!r} is shorter than it claims, or misnamed")
+        loop = asyncio.get_running_loop()
+        hashing = loop.run_in_executor(self._workers.hashing, shard.compute_sums, pages)
+        try:
+            if shard.path:
+                await loop.run_in_executor(self._workers.writing, self._write_shard, shard, pages)
+        finally:
+            await asyncio.wait([hashing])
+        return hashing.result()
+
+    def _write_shard(self, shard: Shard, pages: memoryview) -> None:
+        self._on_progress()
+        self.save.write_shard(shard.path, pages, shard.size, self._on_progress)
+
+    def _on_progress(self) -> None:
+        if self._stopped:
+            raise SaveError("the save has ended")
+        self._watcher.note_progress()
+
+    async def _vote(self, seal: protocol.Seal) -> None:
+        try:
+            if not self._stopped:
+                await asyncio.to_thread(self._write_index, seal)
+            self._send(protocol.Voted(seal.counter))
+        except Exception as error:
+            await self._fail(error)
+
+    def _write_index(self, seal: protocol.Seal) -> None:
+        if len(self._shards) != seal.parts:
+            raise SaveError(f"only {len(self._shards)} of its {seal.parts} parts arrived")
+        if not is_name(seal.request.name) or not all(map(is_attachment_path, seal.attachments)):
+            raise SaveError("a name would lead outside the checkpoint")
+        for path, data in seal.attachments.items():
+            self.save.write_attachment(path, data)
+        shards = [shard for _, shard in sorted(self._shards.items())]
+        self.save.vote(
+            Index(
+                id=self.save.id,
+                rank=self._hello.rank,
+                world_size=self._hello.world_size,
+                request=seal.request,
+                items=seal.items,
+                shards=[shard for shard in shards if shard.path],
+                samples=[shard for shard in shards if not shard.path],
+                divisions=seal.divisions,
+                attachments={p: Attachment(len(d), digest(d)) for p, d in seal.attachments.items()},
+            )
+        )
+
+    async def _fail(self, error: Exception) -> None:
+        await self._abort(
+            f"rank {self._hello.rank} could not write under {self.save.storage.root}: {error}"
+        )
+
+    async def _abort(self, reason: str) -> None:
+        if self._stopped:
+            return
+        self._stopped = True
+        try:
+            await asyncio.to_thread(self.save.abort, reason, self._hello.rank)
+        except (OSError, CheckpointError):
+            self._watcher.fail(reason)
+        self._watcher.wake()
+
+    def _discard_if_aborted(self) -> None:
+        try:
+            # A failure that storage does not record may yet turn out a commit, on another node.
+            if isinstance(self.save.outcome(), Abort):
+                self.save.discard()
+        except (OSError, CheckpointError) as error:
+            logging.warning("save %s could not be cleaned up: %s", self.save.id, error)

@@ -1,0 +1,78 @@
+"""The `ckptd` command: arguments, the listening socket, and the life of the process."""
+
+import argparse
+import fcntl
+import logging
+import os
+import resource
+import socket
+import sys
+from pathlib import Path
+
+import uvloop
+
+from ckptd import __version__, protocol
+from ckptd.daemon.server import Server
+from ckptd.storage import Storage
+
+# Long enough for a restarted trainer to find its daemon, short enough not to be in the way.
+_PRIVATE_IDLE_SECONDS = 5.0
+
+
+def main(storage_type: type[Storage] = Storage) -> None:
+    arguments = _parser().parse_args()
+    path = Path(arguments.socket).absolute()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s ckptd[%(process)d] %(message)s")
+    try:
+        listener = _listen(path)
+    except BlockingIOError:
+        sys.exit(0 if arguments.private else f"ckptd: another daemon already serves {path}")
+    except OSError as error:
+        sys.exit(f"ckptd: cannot listen on {path}: {error}. Choose another path with --socket.")
+    # The parent's exit tells the client that the socket is ready, and takes the daemon out of
+    # reach of launchers that kill a trainer's descendants.
+    if arguments.private and os.fork():
+        os._exit(0)
+    os.chdir("/")
+    os.umask(0)  # Each client's own umask is applied to its files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    logging.info("version %s listening on %s", __version__, path)
+    idle_seconds = _PRIVATE_IDLE_SECONDS if arguments.private else None
+    try:
+        uvloop.run(Server(listener, storage_type, idle_seconds).run())
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ckptd",
+        description="Write and commit the checkpoints that this user's trainers hand over. "
+        "On SIGTERM or SIGINT, finish the saves in flight and exit.",
+    )
+    parser.add_argument(
+        "--socket",
+        metavar="PATH",
+        default=os.environ.get("CKPTD_SOCKET") or protocol.user_socket(),
+        help="where to listen (default: $CKPTD_SOCKET, else %(default)s)",
+    )
+    parser.add_argument(
+        "--private", action="store_true", help="go into the background, and exit when idle"
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    return parser
+
+
+def _listen(path: Path) -> socket.socket:
+    # Held until the process ends. Whoever has it may take any socket there for a dead daemon's.
+    lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if path.is_socket():
+        path.unlink()
+    listener = protocol.new_socket()
+    os.umask(0o177)
+    with protocol.short_address(path) as address:
+        listener.bind(address)
+    listener.listen(socket.SOMAXCONN)
+    return listener

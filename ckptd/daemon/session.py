@@ -1,0 +1,160 @@
+"""One rank's connection, from its hello until the last of its saves has ended."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Coroutine
+from typing import Any
+
+from ckptd import protocol
+from ckptd.catalog.commit import Abort, SaveFolder
+from ckptd.catalog.runs import Run, sees_run
+from ckptd.daemon.channel import Channel
+from ckptd.daemon.job import Job
+from ckptd.daemon.mappings import Mappings
+from ckptd.daemon.node import Node
+from ckptd.errors import CheckpointError
+from ckptd.format.names import SaveId
+from ckptd.protocol import ProtocolError
+from ckptd.storage import Storage
+
+
+async def serve(channel: Channel, node: Node) -> None:
+    try:
+        hello = await channel.receive(lambda message, _: message)
+        storage = await _admit(hello, channel, node)
+        channel.end_with_process(hello.pid)
+        channel.send(protocol.Welcome())
+        await Session(channel, node, hello, storage).run()
+    except EOFError:
+        pass
+    except (ProtocolError, CheckpointError, OSError) as error:
+        logging.warning("refused process %d: %s", channel.pid, error)
+        channel.send(protocol.Refused(str(error)))
+    finally:
+        # Only now: the end of the stream tells the rank that its memory is no longer being read.
+        channel.close()
+
+
+async def _admit(hello: object, channel: Channel, node: Node) -> Storage:
+    if channel.uid != os.geteuid():
+        raise ProtocolError(f"it serves only user {os.geteuid()}. Start a daemon as yourself")
+    if not isinstance(hello, protocol.Hello) or hello.version != protocol.VERSION:
+        raise ProtocolError(
+            f"it speaks only version {protocol.VERSION} of the protocol. Restart it from the same "
+            "installation of ckptd as the trainer"
+        )
+    storage = node.storage_type(os.fsdecode(hello.root), hello.umask)
+    if not await asyncio.to_thread(sees_run, storage, Run(hello.run, hello.token)):
+        raise ProtocolError(
+            f"it does not see at {storage.root} what rank 0 wrote there. The root must be the "
+            "same folder for every rank and daemon, such as one on a shared filesystem"
+        )
+    return storage
+
+
+class Session:
+    def __init__(
+        self, channel: Channel, node: Node, hello: protocol.Hello, storage: Storage
+    ) -> None:
+        self._channel = channel
+        self._node = node
+        self._hello = hello
+        self._storage = storage
+        self._mappings = Mappings()
+        self._tasks: set[asyncio.Task[None]] = set()
+        # The save being handed over, or the next one to be, and its job once it has begun.
+        self._counter = hello.counter
+        self._open: Job | None = None
+        self._last: Job | None = None
+        self._last_report: asyncio.Task[None] | None = None
+        self._left = False
+
+    async def run(self) -> None:
+        try:
+            while not self._left:
+                await self._channel.receive(self._handle)
+        finally:
+            self._mappings.clear()
+            self._wind_up()
+            while self._tasks:
+                await asyncio.wait(self._tasks)
+
+    def _handle(self, message: protocol.Message, fds: list[int]) -> None:
+        match message:
+            case protocol.Part():
+                if len(fds) != (message.sums is None):
+                    raise ProtocolError("a part needs either one descriptor or its checksums")
+                memory = self._mappings.view(message.buffer, fds[0]) if fds else None
+                self._job(message.counter).take(message, memory)
+            case protocol.Seal() | protocol.Abandon():
+                self._job(message.counter).take(message)
+                self._open, self._counter = None, message.counter + 1
+            case protocol.Forget():
+                self._mappings.forget(message.buffer)
+            case protocol.Settle():
+                self._spawn(self._settle())
+            case protocol.Leave():
+                self._left = True
+            case _:
+                raise ProtocolError("it said hello twice")
+
+    def _job(self, counter: int) -> Job:
+        if counter < self._counter or (self._open and counter != self._counter):
+            raise ProtocolError(f"save {counter} came out of turn")
+        if self._open is None:
+            self._counter = counter
+            save = self._next_save()
+            watcher = self._node.watcher(save, self._hello)
+            job = Job(save, self._hello, watcher, self._node.workers, self._channel.send)
+            self._node.jobs.add(job)
+            self._spawn(job.write(self._last))
+            self._last_report = self._spawn(self._report(job, self._last_report))
+            self._open = self._last = job
+        return self._open
+
+    async def _report(self, job: Job, previous: asyncio.Task[None] | None) -> None:
+        if previous:
+            await previous
+        del previous
+        ending, counter = await job.ending(), job.save.id.counter
+        if isinstance(ending, Abort):
+            logging.warning("save %s of %s: %s", job.save.id, self._storage.root, ending.reason)
+            self._channel.send(protocol.Failed(counter, ending.reason))
+        else:
+            self._channel.send(protocol.Committed(counter, *ending))
+        await job.closed.wait()
+        self._node.jobs.remove(job)
+
+    async def _settle(self) -> None:
+        writing = asyncio.create_task(self._node.finish_writing(self._storage.root))
+        while not (await asyncio.wait([writing], timeout=self._hello.timeout / 4))[0]:
+            self._channel.send(protocol.Alive())
+        self._channel.send(protocol.Settled())
+
+    def _wind_up(self) -> None:
+        """Spare the other ranks their wait for a save that this one will never complete."""
+        verb = "closed its Client" if self._left else "exited"
+        reason = f"rank {self._hello.rank} {verb} without making this save"
+        if self._open:
+            self._open.take(protocol.Abandon(self._counter, reason))
+        elif not self._channel.hung_up:
+            self._spawn(self._leave(reason))
+
+    async def _leave(self, reason: str) -> None:
+        missed = False
+        try:
+            if self._hello.world_size > 1:
+                missed = await asyncio.to_thread(self._next_save().forgo, reason)
+        except (OSError, CheckpointError) as error:
+            logging.warning("could not record that %s: %s", reason, error)
+        self._channel.send(protocol.Left(missed))
+
+    def _next_save(self) -> SaveFolder:
+        return SaveFolder(self._storage, SaveId(self._hello.run, self._counter))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

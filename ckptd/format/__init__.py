@@ -1,0 +1,1 @@
+"""What a checkpoint is made of. Pure: nothing here does I/O."""

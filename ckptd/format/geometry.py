@@ -1,0 +1,96 @@
+"""Boxes: the rectangular regions of a tensor that ranks hold, write and read."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    offset: Shape
+    size: Shape
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def volume(self) -> int:
+        return prod(self.size)
+
+    def fits_in(self, shape: Shape) -> bool:
+        return len(self.offset) == len(self.size) == len(shape) and all(
+            0 <= start <= start + length <= limit
+            for start, length, limit in zip(*self, shape, strict=True)
+        )
+
+    def intersect(self, other: "Box") -> "Box | None":
+        if self == other:
+            return self if self.volume else None
+        offset = tuple(map(max, self.offset, other.offset))
+        size = tuple(
+            min(a + m, b + n) - start
+            for a, m, b, n, start in zip(*self, *other, offset, strict=True)
+        )
+        return Box(offset, size) if all(length > 0 for length in size) else None
+
+    def relative_to(self, origin: Shape) -> "Box":
+        return Box(tuple(a - b for a, b in zip(self.offset, origin, strict=True)), self.size)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Box":
+        """The part of this box that begins `start` steps into it along `dim`."""
+        return Box(
+            (*self.offset[:dim], self.offset[dim] + start, *self.offset[dim + 1 :]),
+            (*self.size[:dim], length, *self.size[dim + 1 :]),
+        )
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * shape[dim]
+    return tuple(strides)
+
+
+def extent(size: Shape, strides: Shape) -> int:
+    """Elements from the first of a non-empty box to its last, in a layout with these strides."""
+    return 1 + sum((length - 1) * stride for length, stride in zip(size, strides, strict=True))
+
+
+def split(box: Box, limit: int, strides: Shape | None = None) -> Iterator[Box]:
+    """Cut a box into boxes that extend over at most `limit` elements each, in row-major order."""
+    strides = strides or row_major_strides(box.size)
+    if not box.volume or extent(box.size, strides) <= limit:
+        yield box
+        return
+    dim = next(dim for dim, length in enumerate(box.size) if length > 1)
+    rows = max(1, limit // strides[dim])
+    for start in range(0, box.size[dim], rows):
+        yield from split(box.narrow(dim, start, min(rows, box.size[dim] - start)), limit, strides)
+
+
+def tiling_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
+    """Say where `boxes` fail to cover `shape` exactly once, or None if they do.
+
+    A box's indicator function is determined by its corners, with alternating signs. Boxes tile
+    a shape exactly when their corners cancel against the shape's own, so no two are compared.
+    """
+    for box in boxes:
+        if not box.fits_in(shape):
+            return f"a piece of size {box.size} at {box.offset} lies outside the shape {shape}"
+    cut = [dim for dim, length in enumerate(shape) if any(b.size[dim] != length for b in boxes)]
+    corners: Counter[Shape] = Counter()
+    for box, weight in [(Box.whole(shape), -1), *((box, 1) for box in boxes)]:
+        if box.volume:
+            for far in product((0, 1), repeat=len(cut)):
+                corner = list(box.offset)
+                for dim, is_far in zip(cut, far, strict=True):
+                    corner[dim] += is_far * box.size[dim]
+                corners[tuple(corner)] += weight * (-1) ** sum(far)
+    first = min((corner for corner, count in corners.items() if count), default=None)
+    if first is None:
+        return None
+    return f"{'several pieces hold' if corners[first] > 0 else 'no piece holds'} element {first}"

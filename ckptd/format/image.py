@@ -1,0 +1,49 @@
+"""The header that makes a run of pieces a safetensors file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.geometry import Shape
+from ckptd.format.index import Piece
+
+# Direct I/O wants addresses, offsets and lengths in multiples of this.
+ALIGNMENT = 4096
+METADATA = "__metadata__"
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+def lay_out(pieces: Sequence[Piece], names: Sequence[str]) -> bytes:
+    """Set each piece's `start`, and return the header that goes before them.
+
+    Pieces must come widest dtype first, which aligns them all without the holes that
+    safetensors forbids.
+    """
+    entries: dict[str, Any] = {}
+    offsets = {}
+    end = 0
+    for piece, name in zip(pieces, names, strict=True):
+        piece.start, end = end, end + piece.nbytes
+        dtype = DTYPES[piece.dtype]
+        code, shape, offset = dtype.safetensors, piece.size, piece.offset
+        if dtype.packing > 1 and shape:
+            shape, offset = _scale_last(shape, dtype.packing), _scale_last(offset, dtype.packing)
+        elif dtype.packing > 1:
+            shape, offset = (dtype.packing,), (0,)
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": (piece.start, end)}
+        offsets[name] = {"saved_offsets": offset}
+    metadata = {"format": "pt", "DCP_SHARDING_INFO": msgspec.json.encode(offsets).decode()}
+    text = msgspec.json.encode({METADATA: metadata, **entries})
+    text = text.ljust(aligned(8 + len(text)) - 8)
+    for piece in pieces:
+        piece.start += 8 + len(text)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _scale_last(values: Shape, factor: int) -> Shape:
+    return (*values[:-1], values[-1] * factor)

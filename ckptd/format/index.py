@@ -1,0 +1,126 @@
+"""A rank's index: its files, pieces, checksums and values. Putting it in place is its vote."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Annotated, Literal
+
+import msgspec
+
+from ckptd.errors import CorruptError
+from ckptd.format.checksums import SUM_BYTES, block_count, block_sums, digest
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.geometry import Box
+from ckptd.format.names import Key, SaveId
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+Counts = tuple[Count, ...]
+
+# shard: this rank's part of a tensor that the pieces of all ranks make up together.
+# share: as shard, but replicas hold it too, and this is only what fell to this rank to write.
+# copy: each rank that has the tensor wrote all of it, and the commit compares them.
+# own: as copy, but declared to belong to its rank whatever the bytes are.
+Spread = Literal["shard", "share", "copy", "own"]
+
+_DIGEST_CHARS = 32
+
+
+class Piece(msgspec.Struct, array_like=True, gc=False):
+    """One box of a tensor, stored row-major from byte `start` of a shard."""
+
+    key: Key
+    dtype: str
+    shape: Counts
+    spread: Spread
+    offset: Counts
+    size: Counts
+    start: Count
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"unknown dtype {self.dtype!r}")
+
+    @property
+    def box(self) -> Box:
+        return Box(self.offset, self.size)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.size) * DTYPES[self.dtype].width
+
+
+class Shard(msgspec.Struct):
+    """One safetensors file. `sums` covers the header's blocks, then each piece's in turn."""
+
+    path: str
+    size: Count
+    header_bytes: Count
+    block_bytes: Positive
+    pieces: list[Piece]
+    sums: bytes = b""
+
+    def compute_sums(self, image: memoryview) -> bytes:
+        spans = [(0, self.header_bytes), *((piece.start, piece.nbytes) for piece in self.pieces)]
+        return b"".join([block_sums(image[at : at + n], self.block_bytes) for at, n in spans])
+
+    def pieces_with_sums(self) -> Iterator[tuple[Piece, bytes]]:
+        end = block_count(self.header_bytes, self.block_bytes) * SUM_BYTES
+        for piece in self.pieces:
+            start, end = end, end + block_count(piece.nbytes, self.block_bytes) * SUM_BYTES
+            yield piece, self.sums[start:end]
+
+
+class Request(msgspec.Struct):
+    """What the caller asked for. Ranks must agree on all but `metrics` and `time`."""
+
+    step: Count
+    name: str
+    overwrite: bool
+    metrics: dict[str, float]
+    time: float
+
+
+class Division(msgspec.Struct, frozen=True):
+    """The list of replicated tensors that a group of `members` ranks divided among themselves."""
+
+    members: Positive
+    digest: str
+
+
+class Attachment(msgspec.Struct, frozen=True):
+    size: Count
+    digest: str
+
+
+class Index(msgspec.Struct):
+    id: SaveId
+    rank: Count
+    world_size: Positive
+    request: Request
+    # Each item's structure and values, as an encoded tree.
+    items: dict[str, bytes]
+    shards: list[Shard]
+    # Corners of replicated tensors, hashed on every replica but not written.
+    samples: list[Shard]
+    divisions: dict[str, Division]
+    attachments: dict[str, Attachment]
+
+
+_decoder = msgspec.msgpack.Decoder(Index)
+
+
+def encode_index(index: Index) -> bytes:
+    body = msgspec.msgpack.encode(index)
+    return body + digest(body).encode()
+
+
+def decode_index(data: bytes, where: str) -> tuple[Index, str]:
+    """Return the index and its digest, by which the manifest knows it."""
+    body = memoryview(data)[:-_DIGEST_CHARS]
+    found = digest(body)
+    if found.encode() != data[-_DIGEST_CHARS:]:
+        raise CorruptError(f"{where} does not match its checksum")
+    try:
+        return _decoder.decode(body), found
+    except (ValueError, RecursionError) as error:
+        raise CorruptError(f"{where} is not a valid index: {error}") from None

@@ -1,0 +1,43 @@
+"""File I/O that bypasses the page cache wherever the filesystem allows it."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+_WRITE_BYTES = 32 << 20
+
+
+def set_direct(fd: int, direct: bool) -> None:
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_DIRECT
+    with suppress(OSError):  # Refused by filesystems that only do buffered I/O.
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
+
+
+def write_all(fd: int, data: memoryview, progress: Callable[[], None]) -> None:
+    done = 0
+    while done < len(data):
+        done += _transfer(os.pwritev, fd, data[done : done + _WRITE_BYTES], done)
+        progress()
+
+
+def read_all(fd: int, buffer: memoryview, offset: int, needed: int) -> int:
+    """Read into `buffer` until it has `needed` bytes or the file ends. Return how many it has."""
+    done = 0
+    while done < needed and (count := _transfer(os.preadv, fd, buffer[done:], offset + done)):
+        done += count
+    return done
+
+
+def _transfer(
+    call: Callable[[int, list[memoryview], int], int], fd: int, data: memoryview, offset: int
+) -> int:
+    try:
+        return call(fd, [data], offset)
+    except OSError as error:
+        # The filesystem wants a coarser alignment, or cannot pin this memory.
+        if error.errno not in (errno.EINVAL, errno.EFAULT):
+            raise
+    set_direct(fd, False)
+    return call(fd, [data], offset)

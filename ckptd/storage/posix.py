@@ -1,0 +1,172 @@
+"""A root on a local or shared filesystem."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ckptd.errors import CheckpointError
+from ckptd.storage.direct import read_all, set_direct, write_all
+
+
+class Storage:
+    """Paths are relative to `root`. Failures are OSErrors.
+
+    A file appears whole or not at all: it is written and synced under a temporary name in the
+    folder `via`, then moved. Its name survives a power loss once its folder has been synced.
+    """
+
+    def __init__(self, root: str | os.PathLike[str], umask: int = 0) -> None:
+        if re.match(r"[a-zA-Z][a-zA-Z0-9+]+://?", os.fspath(root)):
+            raise CheckpointError(
+                f"{root} is a URL, but ckptd keeps checkpoints only on filesystems. Pass a folder "
+                "that every node can reach."
+            )
+        self.root = Path(root).expanduser().absolute()
+        self._umask = umask
+
+    def names(self, folder: str) -> list[str]:
+        """The entries of a folder. One that does not exist has none."""
+        try:
+            return os.listdir(self.root / folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def read(self, path: str) -> bytes | None:
+        """A file's contents, or None if there is no such file."""
+        file = self.root / path
+        try:
+            # Opening the folder makes NFS forget that the file was absent a moment ago.
+            with _opened(file.parent, os.O_DIRECTORY):
+                return file.read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def read_into(
+        self, path: str, offset: int, buffer: memoryview, needed: int, *, cached: bool
+    ) -> int:
+        """Read at least `needed` bytes, unless the file ends first, and return how many.
+
+        `offset` and `buffer` are page-aligned. `cached` reads through the page cache, which pays
+        when other processes on the node want the same bytes.
+        """
+        with _opened(self.root / path, os.O_RDONLY) as fd:
+            set_direct(fd, not cached)
+            return read_all(fd, buffer, offset, needed)
+
+    def size(self, path: str) -> int:
+        return (self.root / path).stat().st_size
+
+    def make_folder(self, folder: str, *, durable: bool = False) -> None:
+        """Create a folder and its missing parents."""
+        path = self.root / folder
+        missing = [p for p in (path, *path.parents) if not p.is_dir()]
+        for each in reversed(missing):
+            each.mkdir(0o777 & ~self._umask, exist_ok=True)
+            if durable:
+                _sync(each.parent)
+
+    def sync(self, folder: str) -> None:
+        _sync(self.root / folder)
+
+    def put(self, path: str, data: bytes, *, via: str, durable: bool = True) -> None:
+        """Create or replace a file. Its folder must exist."""
+        with self._temporary(via) as temporary:
+            self._write(temporary, memoryview(data), durable=durable)
+            os.rename(temporary, self.root / path)
+
+    def put_image(
+        self, path: str, pages: memoryview, size: int, *, via: str, progress: Callable[[], None]
+    ) -> None:
+        """As `put`, by direct I/O, for the first `size` bytes of whole pages of memory."""
+        with self._temporary(via) as temporary:
+            self._write(temporary, pages, image_size=size, progress=progress)
+            os.rename(temporary, self.root / path)
+
+    def create(self, path: str, data: bytes, *, via: str) -> bytes:
+        """Create a file unless it exists, and return the contents that won."""
+        with self._temporary(via) as temporary:
+            self._write(temporary, memoryview(data))
+            try:
+                os.link(temporary, self.root / path)
+            except OSError:
+                # On NFS, a link that reports failure may have happened all the same.
+                if self.read(path) is None:
+                    raise
+        _sync((self.root / path).parent)
+        return (self.root / path).read_bytes()
+
+    def move(self, source: str, target: str) -> None:
+        """Rename a folder. Fails if `target` is a file or a folder with anything in it."""
+        os.rename(self.root / source, self.root / target)
+
+    def remove_tree(self, folder: str) -> None:
+        """Remove as much as can be removed of a folder that nobody will read again."""
+        shutil.rmtree(self.root / folder, ignore_errors=True)
+
+    def remove_if(
+        self, folder: str, marker: str, tombstone: str, is_meant: Callable[[bytes], bool]
+    ) -> None:
+        """Remove a folder if its file `marker` shows it to be the one meant.
+
+        All goes through one descriptor, so a folder that takes the name meanwhile is safe. The
+        marker first becomes `tombstone`, so a crash leaves nothing that passes for whole.
+        """
+        with suppress(FileNotFoundError), _opened(self.root / folder, os.O_DIRECTORY) as fd:
+            with open(os.open(marker, os.O_RDONLY, dir_fd=fd), "rb") as file:
+                if not is_meant(file.read()):
+                    return
+            os.rename(marker, tombstone, src_dir_fd=fd, dst_dir_fd=fd)
+            os.fsync(fd)
+            for entry in sorted(os.scandir(fd), key=lambda entry: entry.name == tombstone):
+                if entry.is_dir(follow_symlinks=False):
+                    shutil.rmtree(entry.name, dir_fd=fd)
+                else:
+                    os.unlink(entry.name, dir_fd=fd)
+            with suppress(OSError):  # Not empty: the name is another folder's by now.
+                os.rmdir(self.root / folder)
+
+    @contextmanager
+    def _temporary(self, folder: str) -> Iterator[Path]:
+        path = self.root / folder / f"{secrets.token_hex(8)}.tmp"
+        try:
+            yield path
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+    def _write(
+        self,
+        path: Path,
+        data: memoryview,
+        *,
+        durable: bool = True,
+        image_size: int | None = None,
+        progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        with _opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 & ~self._umask) as fd:
+            if image_size is not None:
+                set_direct(fd, True)
+                os.ftruncate(fd, len(data))  # Writes that extend a file are slower.
+            write_all(fd, data, progress)
+            if image_size is not None:
+                os.ftruncate(fd, image_size)
+            if durable:
+                os.fsync(fd)
+
+
+@contextmanager
+def _opened(path: Path, flags: int, mode: int = 0) -> Iterator[int]:
+    fd = os.open(path, flags, mode)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _sync(folder: Path) -> None:
+    with _opened(folder, os.O_DIRECTORY) as fd:
+        os.fsync(fd)
