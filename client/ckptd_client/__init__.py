@@ -1,0 +1,32 @@
+"""Asynchronous checkpoints for PyTorch. Start with `Client`."""
+
+from ckptd.catalog.listing import Checkpoint, checkpoints
+from ckptd.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, SaveError
+from ckptd_client.client import Client
+from ckptd_client.loading.load import load
+from ckptd_client.loading.read import read
+from ckptd_client.loading.report import LoadReport
+from ckptd_client.saving.save import Save
+from ckptd_client.state.codecs import register_codec
+from ckptd_client.state.declarations import PerRank, Replicated, Sharded
+from ckptd_client.state.rng import RNG
+
+__all__ = [
+    "RNG",
+    "Checkpoint",
+    "CheckpointError",
+    "Client",
+    "CorruptError",
+    "LoadReport",
+    "MismatchError",
+    "NotFoundError",
+    "PerRank",
+    "Replicated",
+    "Save",
+    "SaveError",
+    "Sharded",
+    "checkpoints",
+    "load",
+    "read",
+    "register_codec",
+]

@@ -1,0 +1,237 @@
+"""`Client`: one rank's handle on a root of checkpoints."""
+
+import _thread
+import math
+import os
+import platform
+import weakref
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from ckptd import protocol
+from ckptd.catalog.runs import Run, claim_run
+from ckptd.errors import CheckpointError, SaveError
+from ckptd.storage import Storage
+from ckptd_client.link.link import Link
+from ckptd_client.loading.load import Options, load_step
+from ckptd_client.loading.report import LoadReport
+from ckptd_client.loading.resume import resume
+from ckptd_client.loading.saved import Rename
+from ckptd_client.loading.strictness import Strict
+from ckptd_client.ranks import Group, Ranks
+from ckptd_client.saving.save import Save
+from ckptd_client.saving.saver import Saver
+from ckptd_client.staging.host import available_bytes
+from ckptd_client.staging.pool import Pool
+from ckptd_client.staging.stager import Stager
+
+_SMALLEST_HOST_BYTES = 1 << 20
+
+
+class Client:
+    """Saves to, and resumes from, the folder `root`.
+
+    Make one on every rank of `group` (default: the world, if there is one), and make the same
+    calls on each, in the same order.
+
+    Args:
+        overlap: A promise that between a save and the next `optimizer.step()`, nothing changes
+            parameters or optimizer state. Their copy then runs behind forward and backward.
+        distributed: If False, this process saves and loads alone.
+        socket: Where the daemon listens. By default `$CKPTD_SOCKET`, else this user's standing
+            daemon, else a private one that is started as needed.
+        timeout: Seconds without progress after which a save fails.
+        max_host_bytes: Shared memory for this rank's snapshots. By default, half of what is
+            available, divided among the node's ranks.
+        max_device_bytes: GPU memory to borrow during a save. By default, what training leaves free.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        overlap: bool = False,
+        group: Group = None,
+        distributed: bool = True,
+        socket: str | os.PathLike[str] | None = None,
+        timeout: float = 600.0,
+        max_host_bytes: int | None = None,
+        max_device_bytes: int | None = None,
+    ) -> None:
+        if not 0 < timeout < math.inf:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}.")
+        if max_host_bytes is not None and max_host_bytes < _SMALLEST_HOST_BYTES:
+            raise ValueError(f"max_host_bytes must be at least {_SMALLEST_HOST_BYTES}.")
+        self._pid = os.getpid()
+        self._ranks = ranks = Ranks(group, distributed)
+        umask = os.umask(0o077)
+        os.umask(umask)
+        self._storage = Storage(root, umask)
+        run = ranks.first(lambda: claim_run(self._storage))
+        links: list[Link] = []
+
+        def connect() -> str:
+            address = socket or os.environ.get("CKPTD_SOCKET")
+            links.append(Link(address, self._hello(run, umask, timeout)))
+            return platform.node()
+
+        try:
+            neighbours = ranks.each(connect).count(platform.node())
+        except BaseException:
+            for link in links:
+                link.close()
+            raise
+        self._link = links[0]
+        budget = max_host_bytes or max(available_bytes() // 2 // neighbours, _SMALLEST_HOST_BYTES)
+        pool = Pool(int(budget), self._link.forget)
+        self._stager = Stager(ranks.rank, pool, max_device_bytes, overlap)
+        self._saver = Saver(self.root, ranks, self._link, self._stager, overlap)
+        self._unclosed = weakref.finalize(
+            self, _release_later, self._pid, self._saver, self._link, self._stager
+        )
+        self._unclosed.atexit = False
+
+    @property
+    def root(self) -> Path:
+        return self._storage.root
+
+    def save_async(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+        name: str | None = None,
+        overwrite: bool = False,
+    ) -> Save:
+        """Snapshot `state` as it is now, and return while it is written.
+
+        An earlier save's failure that nobody has seen is raised here, once this save has begun.
+
+        Args:
+            metrics: Numbers to list the checkpoint with.
+            files: Relative paths and their bytes, to commit with the rest.
+            name: The checkpoint's folder, in place of `step-00000100`.
+            overwrite: Delete an earlier checkpoint of that name, once this one is in its place.
+                By default it is kept, as `NAME.ID`.
+        """
+        self._check_open()
+        return self._saver.save(step, state, metrics, files, name, overwrite)
+
+    def prepare(self, state: Mapping[str, Any]) -> None:
+        """Allocate and pin what saving `state` needs, so that the first save is a quick one.
+
+        An optimizer has no state until it has stepped, so call this after a step or a resume.
+        """
+        self._check_open()
+        self._saver.prepare(state)
+
+    def fence(self) -> None:
+        """With `overlap`, call this before changing parameters other than by `optimizer.step()`."""
+        self._check_open()
+        self._stager.fence()
+
+    def wait(self) -> None:
+        """Wait for every save so far, and raise any failure that nobody has seen."""
+        self._check_open()
+        self._saver.join()
+        self._saver.raise_unobserved()
+
+    def resume(
+        self, state: MutableMapping[str, Any], *, strict: Strict = True, rename: Rename = None
+    ) -> LoadReport | None:
+        """Let saves in flight finish, then load the latest sound checkpoint, the same on all ranks.
+
+        Returns None only if the root holds no checkpoint. See `load` for the arguments.
+        """
+        self._settle()
+        return resume(self._storage, state, Options(self._ranks, strict, rename))
+
+    def load(
+        self,
+        state: MutableMapping[str, Any],
+        step: int | None = None,
+        *,
+        strict: Strict = True,
+        rename: Rename = None,
+    ) -> LoadReport:
+        """Load that step, or the latest. Unlike `resume`, it never falls back on another."""
+        self._settle()
+        return load_step(self._storage, step, state, Options(self._ranks, strict, rename))
+
+    def close(self) -> None:
+        """Wait for every save, release all memory, and raise any failure that nobody has seen."""
+        if not self._unclosed.alive or self._pid != os.getpid():
+            return
+        self._saver.join()
+        missed_save = False
+        with suppress(SaveError):  # A daemon that is gone by now has nothing of ours to lose.
+            missed_save = self._ranks.size > 1 and self._link.leave()
+        self._release()
+        self._saver.raise_unobserved()
+        if missed_save:
+            raise SaveError(
+                f"Other ranks made a save that rank {self._ranks.rank} never did, so it failed. "
+                "Call save_async on every rank, or pass distributed=False to save from one."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif self._unclosed.alive and self._pid == os.getpid():
+            # Other ranks may be dead, so only this rank's bytes are worth waiting for. A lone
+            # rank's commit is a moment away.
+            self._saver.join() if self._ranks.size == 1 else self._saver.wait_for_votes()
+            self._release()
+            self._saver.join()
+
+    def _hello(self, run: Run, umask: int, timeout: float) -> protocol.Hello:
+        return protocol.Hello(
+            version=protocol.VERSION,
+            pid=self._pid,
+            root=os.fsencode(self.root),
+            run=run.number,
+            token=run.token,
+            rank=self._ranks.rank,
+            world_size=self._ranks.size,
+            umask=umask,
+            timeout=float(timeout),
+            counter=0,
+        )
+
+    def _settle(self) -> None:
+        self._check_open()
+        self._saver.join()
+        self._ranks.each(self._link.settle)
+
+    def _check_open(self) -> None:
+        if self._pid != os.getpid():
+            raise CheckpointError("A Client does not survive a fork. Make one in this process.")
+        if not self._unclosed.alive:
+            raise CheckpointError("This Client is closed. Make a new one.")
+
+    def _release(self) -> None:
+        self._unclosed.detach()
+        self._link.close()
+        self._stager.close()
+
+
+def _release_later(pid: int, saver: Saver, link: Link, stager: Stager) -> None:
+    """Free a Client that was dropped without `close`, once its saves have ended."""
+
+    def release() -> None:
+        saver.join()
+        link.close()
+        stager.close()
+
+    if pid == os.getpid():
+        _thread.start_new_thread(release, ())  # Takes no lock, so it is safe inside a collection.

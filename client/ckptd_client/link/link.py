@@ -1,0 +1,277 @@
+"""The connection to the daemon. It outlives any one daemon, and never blocks whoever sends."""
+
+import os
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from weakref import WeakSet
+
+import msgspec
+
+from ckptd import protocol
+from ckptd.errors import SaveError
+from ckptd_client.link import launch
+from ckptd_client.link.handover import Handover, Lent, Outgoing
+
+_RETRY_SECONDS = 0.05
+_IDLE_RETRY_SECONDS = 1.0
+# A daemon that was named but does not listen may be restarting. After this long it is a typo.
+_FIRST_CONNECT_SECONDS = 5.0
+_MAX_DAEMONS_LOST = 10
+
+_open: WeakSet["Link"] = WeakSet()
+
+
+class Link:
+    """Only the end of its stream frees what a daemon was lent, so the link never gives a
+    connection up: a daemon that is merely slow may still be reading that memory.
+    """
+
+    def __init__(self, address: str | os.PathLike[str] | None, hello: protocol.Hello) -> None:
+        self._address = address and os.path.abspath(address)
+        self._name = f"the daemon at {self._address}" if address else "the daemon"
+        self._hello = hello
+        self._changed = threading.Condition()
+        self._socket: socket.socket | None = None
+        self._outbox: deque[Outgoing] = deque()
+        self._saves: dict[int, Handover] = {}
+        self._next_counter = 0
+        self._question: protocol.Message | None = None
+        self._answer: protocol.Message | None = None
+        self._heard_at = time.monotonic()
+        self._trouble = "it does not respond"
+        self._closed = False
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
+        self._thread = threading.Thread(target=self._run, name="ckptd-link", daemon=True)
+        _open.add(self)
+        self._thread.start()
+        try:
+            self._await_answer(protocol.Welcome, _FIRST_CONNECT_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+
+    def open_save(self) -> Handover:
+        with self._changed:
+            save = self._saves[self._next_counter] = Handover(self._next_counter)
+            self._next_counter += 1
+            return save
+
+    def lend(
+        self, save: Handover, part: protocol.Part, fd: int, release: Callable[[], None]
+    ) -> None:
+        with self._changed:
+            save.lent[part.number] = Lent(part, fd, release)
+            if save.result:
+                save.release(part.number, None)
+            else:
+                save.active_at = time.monotonic()
+                self._post(part, fd)
+
+    def conclude(self, save: Handover, last: protocol.Seal | protocol.Abandon) -> None:
+        """Every save that is opened must be concluded, before the next is opened."""
+        with self._changed:
+            if save.last is None:
+                save.last, save.active_at = last, time.monotonic()
+                if save.counter in self._saves:
+                    self._post(last)
+                self._tidy(save)
+
+    def forget(self, buffer: int) -> None:
+        with self._changed:
+            self._post(protocol.Forget(buffer))
+
+    def is_stuck(self) -> bool:
+        with self._changed:
+            is_silent = time.monotonic() - self._heard_at > self._hello.timeout
+            return is_silent and any(save.lent for save in self._saves.values())
+
+    def settle(self) -> None:
+        """Wait until the daemon has written all that anyone has handed it under this root."""
+        self._ask(protocol.Settle(), protocol.Settled, self._hello.timeout)
+
+    def leave(self) -> bool:
+        """Return whether other ranks began a save that this one never made."""
+        answer = self._ask(protocol.Leave(), protocol.Left, 0)
+        return isinstance(answer, protocol.Left) and answer.missed_save
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            os.eventfd_write(self._wakeup, 1)
+        self._thread.join()
+        with self._changed:
+            self._fail_all("its Client was closed first. The daemon may still commit it")
+            self._disconnect()
+            self.close_descriptors()
+
+    def close_descriptors(self) -> None:
+        _open.discard(self)
+        os.close(self._wakeup)
+        if self._socket:
+            self._socket.close()
+
+    def _ask(self, question: protocol.Message, kind: type, patience: float) -> protocol.Message:
+        with self._changed:
+            self._question, self._answer, self._heard_at = question, None, time.monotonic()
+            self._post(question)
+        return self._await_answer(kind, patience)
+
+    def _await_answer(self, kind: type, patience: float) -> protocol.Message:
+        """`patience` is how long to wait while no daemon is connected."""
+        with self._changed:
+            try:
+                while not isinstance(self._answer, kind):
+                    limit = self._hello.timeout if self._socket else patience
+                    late = time.monotonic() - self._heard_at > min(limit, self._hello.timeout)
+                    starting = self._trouble == "it does not respond" and not self._socket
+                    if isinstance(self._answer, protocol.Refused) or (late and not starting):
+                        raise SaveError(f"Cannot use {self._name}: {self._trouble}.")
+                    self._changed.wait(_RETRY_SECONDS)
+                assert isinstance(self._answer, protocol.Message)
+                return self._answer
+            finally:
+                self._question = None
+
+    def _post(self, message: protocol.Message, fd: int | None = None) -> None:
+        if self._socket:
+            self._outbox.append((message, fd))
+            self._flush()
+            if self._outbox:
+                os.eventfd_write(self._wakeup, 1)
+
+    def _flush(self) -> None:
+        while self._outbox and self._socket:
+            message, fd = self._outbox[0]
+            try:
+                protocol.send(self._socket, message, () if fd is None else (fd,))
+            except OSError as error:
+                # The socket is full or broken, or descriptors are short. The thread tries again.
+                if not isinstance(error, BlockingIOError):
+                    self._trouble = f"sending to it failed: {error}"
+                return
+            self._outbox.popleft()
+            if isinstance(message, protocol.Seal) and message.counter in self._saves:
+                self._saves[message.counter].sent.set()
+
+    def _run(self) -> None:
+        connect_at = 0.0
+        while not self._closed:
+            if self._socket is None and (
+                self._saves or self._question or connect_at < time.monotonic()
+            ):
+                self._connect()
+                is_new = self._answer is None
+                connect_at = time.monotonic() + (0 if is_new else _IDLE_RETRY_SECONDS)
+            poller = select.poll()
+            poller.register(self._wakeup, select.POLLIN)
+            if self._socket:
+                poller.register(self._socket, select.POLLIN)
+            is_idle = self._socket and not self._outbox
+            seconds = min(1.0, self._hello.timeout / 4) if is_idle else _RETRY_SECONDS
+            if self._wakeup in dict(poller.poll(seconds * 1000)):
+                os.eventfd_read(self._wakeup)
+            with self._changed:
+                self._receive()
+                self._flush()
+                self._check_deadlines()
+                self._changed.notify_all()
+
+    def _connect(self) -> None:
+        try:
+            sock = launch.connect(self._address)
+        except SaveError as error:
+            with self._changed:
+                self._handle(protocol.Refused(str(error).rstrip(".")))
+            return
+        except OSError as error:
+            self._trouble = f"nothing listens there ({error.strerror}). Start it with `ckptd`"
+            return
+        with self._changed:
+            self._drop_ended()
+            self._socket, self._trouble = sock, "it does not respond"
+            counter = min(self._saves, default=self._next_counter)
+            self._outbox.append((msgspec.structs.replace(self._hello, counter=counter), None))
+            for save in self._saves.values():
+                self._outbox.extend(save.messages())
+            if self._question:
+                self._outbox.append((self._question, None))
+            self._flush()
+
+    def _receive(self) -> None:
+        while self._socket:
+            try:
+                with protocol.received(self._socket, protocol.FROM_DAEMON) as (message, _):
+                    self._handle(message)
+            except BlockingIOError:
+                return
+            except protocol.ProtocolError as error:
+                self._handle(protocol.Refused(f"{error}. Restart it from this installation"))
+            except (EOFError, OSError):
+                self._disconnect()
+
+    def _handle(self, message: protocol.Message) -> None:
+        self._heard_at = time.monotonic()
+        save = self._saves.get(getattr(message, "counter", -1))
+        match message:
+            case protocol.Released() if save:
+                save.release(message.number, message.sums)
+            case protocol.Voted() if save:
+                save.voted.set()
+            case protocol.Committed() | protocol.Failed() if save:
+                save.end(message)
+            case protocol.Refused():
+                self._answer, self._trouble = message, message.reason
+                self._fail_all(f"{self._name} cannot be used: {message.reason}")
+            case protocol.Welcome() | protocol.Settled() | protocol.Left():
+                self._answer = message
+        if save:
+            self._tidy(save)
+
+    def _disconnect(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None
+        self._outbox.clear()
+        if not isinstance(self._answer, protocol.Refused):
+            self._trouble = "it exited"
+        for save in self._saves.values():
+            save.daemons_lost += 1
+            if save.daemons_lost > _MAX_DAEMONS_LOST:
+                save.end(protocol.Failed(save.counter, f"{self._name} keeps dying. See its log"))
+        self._drop_ended()
+
+    def _check_deadlines(self) -> None:
+        timeout = self._hello.timeout
+        for save in self._saves.values():
+            if not save.result and time.monotonic() - max(self._heard_at, save.active_at) > timeout:
+                reason = f"nothing was heard from {self._name} for {timeout:g} s: {self._trouble}"
+                save.end(protocol.Failed(save.counter, reason))
+        if self._socket is None:
+            self._drop_ended()
+
+    def _fail_all(self, reason: str) -> None:
+        for save in self._saves.values():
+            save.end(protocol.Failed(save.counter, reason))
+
+    def _drop_ended(self) -> None:
+        """With no daemon connected, nobody reads what was lent for a save that has ended."""
+        for save in [save for save in self._saves.values() if save.result]:
+            for number in list(save.lent):
+                save.release(number, None)
+            del self._saves[save.counter]
+
+    def _tidy(self, save: Handover) -> None:
+        if save.is_over:
+            self._saves.pop(save.counter, None)
+
+
+def _close_in_child() -> None:
+    for link in list(_open):
+        link.close_descriptors()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

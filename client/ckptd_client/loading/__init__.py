@@ -1,0 +1,1 @@
+"""From a checkpoint back into live state: match keys, agree, read, and finish."""

@@ -1,0 +1,151 @@
+"""Moving bytes from storage into tensors. Each of a few threads reads, verifies and copies a few
+megabytes at a time, so the three overlap and memory stays bounded.
+"""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from ckptd.catalog.reader import Blocks, Located, Reader
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.geometry import Box, Shape, extent, row_major_strides, split
+from ckptd.format.image import ALIGNMENT, aligned
+from ckptd_client.staging import cuda
+from ckptd_client.staging.buffer import Buffer
+from ckptd_client.state.codecs import TORCH_DTYPES
+from ckptd_client.state.tensors import carrier, view_of
+
+_THREADS = 4
+_RUN_BYTES = 8 << 20
+# Reading through a gap this small is cheaper than a second request.
+_GAP_BYTES = 16 << 10
+
+
+class Fill(NamedTuple):
+    """`box` of a saved piece goes into `target`, which has the box's size."""
+
+    source: Located
+    box: Box
+    target: torch.Tensor
+    # Whether other ranks are likely to read the same bytes.
+    is_common: bool
+
+
+class _Slab(NamedTuple):
+    blocks: Blocks
+    # The file offset of the target's first element, and the piece's strides.
+    start: int
+    strides: Shape
+    target: torch.Tensor
+
+
+def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
+    by_file: defaultdict[tuple[str, bool], list[_Slab]] = defaultdict(list)
+    gpu = None
+    for fill in fills:
+        # A cut across rows still reads whole rows, most of them for other ranks.
+        is_common = fill.is_common or fill.box.size[1:] != fill.source.piece.size[1:]
+        by_file[fill.source.shard.path, has_neighbours and is_common].extend(_slabs(fill))
+        gpu = gpu or cuda.gpu_for(fill.target.device)
+    runs = deque((run, cached) for (_, cached), slabs in by_file.items() for run in _runs(slabs))
+    if not runs:
+        return
+    for device in {fill.target.device for fill in fills} if gpu else ():
+        if each := cuda.gpu_for(device):
+            # The threads copy on other streams than the caller's.
+            each.follow_compute()
+            each.wait(each.mark())
+    capacity = aligned(max(_span(run) for run, _ in runs)) + ALIGNMENT
+    stop = threading.Event()
+
+    def work() -> None:
+        buffer = Buffer(capacity, gpu)
+        try:
+            with torch.inference_mode():
+                while not stop.is_set():
+                    try:
+                        run, cached = runs.popleft()
+                    except IndexError:
+                        break
+                    _copy(
+                        run,
+                        buffer,
+                        reader.read([s.blocks for s in run], buffer.bytes, cached=cached),
+                    )
+        except BaseException:
+            stop.set()
+            raise
+        finally:
+            buffer.close()
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        try:
+            for worker in [threads.submit(work) for _ in range(min(_THREADS, len(runs)))]:
+                worker.result()
+        finally:
+            stop.set()
+
+
+def _slabs(fill: Fill) -> Iterator[_Slab]:
+    source, box, target, _ = fill
+    piece = source.piece
+    width = DTYPES[piece.dtype].width
+    strides = row_major_strides(piece.size)
+    if box.size == piece.size:
+        nbytes = piece.nbytes
+        if nbytes <= _RUN_BYTES:
+            yield _Slab(
+                Blocks(source, piece.start, piece.start + nbytes), piece.start, strides, target
+            )
+            return
+    first = _position(box.relative_to(piece.offset).offset, strides)
+    if extent(box.size, strides) == box.volume and target.is_contiguous():
+        # As one row it can be cut at the edges of blocks, so that none is read twice.
+        target, strides = target.view(-1), (1,)
+    for cut in split(Box.whole(target.shape), _RUN_BYTES // width, strides):
+        start = (first + _position(cut.offset, strides)) * width
+        blocks = Blocks.covering(source, start, start + extent(cut.size, strides) * width)
+        yield _Slab(blocks, piece.start + start, strides, view_of(target, cut))
+
+
+def _position(offset: Shape, strides: Shape) -> int:
+    return sum(at * stride for at, stride in zip(offset, strides, strict=True))
+
+
+def _runs(slabs: list[_Slab]) -> Iterator[list[_Slab]]:
+    """Group one file's slabs into those that one read can fetch."""
+    run: list[_Slab] = []
+    end = 0
+    for slab in sorted(slabs, key=lambda slab: slab.blocks.start):
+        _, start, stop = slab.blocks
+        if run and (start - end > _GAP_BYTES or stop - run[0].blocks.start > _RUN_BYTES):
+            yield run
+            run = []
+        run.append(slab)
+        end = max(end, stop)
+    yield run
+
+
+def _span(run: list[_Slab]) -> int:
+    return max(slab.blocks.end for slab in run) - run[0].blocks.start
+
+
+def _copy(run: list[_Slab], buffer: Buffer, origin: int) -> None:
+    typed: dict[torch.dtype, torch.Tensor] = {}
+    targets, sources = [], []
+    for blocks, start, strides, target in run:
+        dtype = TORCH_DTYPES[blocks.source.piece.dtype]
+        if dtype == target.dtype and carrier(dtype) != dtype:
+            dtype = carrier(dtype)
+            target = target.view(dtype)
+        if dtype not in typed:
+            typed[dtype] = buffer.tensor.view(dtype)
+        targets.append(target)
+        sources.append(
+            typed[dtype].as_strided(target.shape, strides, (start - origin) // dtype.itemsize)
+        )
+    torch._foreach_copy_(targets, sources)

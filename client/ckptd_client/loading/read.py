@@ -1,0 +1,117 @@
+"""Reading a checkpoint with no live state to guide it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from ckptd.catalog.listing import find
+from ckptd.catalog.reader import Reader
+from ckptd.errors import MismatchError, NotFoundError
+from ckptd.format import tree
+from ckptd.format.names import Key, dotted
+from ckptd.format.tree import Node
+from ckptd.storage import Storage
+from ckptd_client.loading.fill import run_fills
+from ckptd_client.loading.load import warn_of_notes
+from ckptd_client.loading.report import Finding, MisfitError
+from ckptd_client.loading.saved import Root, Saved, Version, agreed
+from ckptd_client.loading.targets import Targets, new_tensor
+from ckptd_client.loading.values import build, module_state, tensor_nodes
+from ckptd_client.state.optimizers import GROUPS, STATE
+
+Build = Callable[[], Any]
+
+
+def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, Any]:
+    """All of a checkpoint, or of a root's latest, as whole CPU tensors and values.
+
+    Objects come back as their state dicts. With `rank`, the state is as that rank saved it.
+    Without, it is that of all ranks together, and a MismatchError if they differ.
+    """
+    reader = Reader(find(Storage(path)))
+    world_size = reader.manifest.world_size
+    if rank is not None and not 0 <= rank < world_size:
+        raise NotFoundError(f"{reader.path} has no rank {rank}: it was saved by {world_size}.")
+    walk = _Walk(reader)
+    root = Root(reader, 0 if world_size == 1 else rank)
+    items = {}
+    for name in root.all_labels():
+        saved = root.child(name)
+        if saved.own is None and tree.wrapper(saved.others()[0].node, tree.RNG):
+            walk.targets.findings.append(Finding.at("note", (name,), "is left out; pass rank="))
+        elif saved.own or rank is None:
+            items[str(name)] = walk.plan(saved, (name,))
+    warn_of_notes(walk.targets.findings)
+    run_fills(reader, walk.targets.fills, has_neighbours=False)
+    return {name: finish() for name, finish in items.items()}
+
+
+class _Walk:
+    def __init__(self, reader: Reader) -> None:
+        self.targets = Targets(reader)
+        self._tensors: dict[Key, Any] = {}
+        self._buffers: set[Key] = set()
+
+    def plan(self, saved: Saved, key: Key) -> Build:
+        try:
+            return self._plan(saved, key)
+        except MisfitError as error:
+            raise MismatchError(
+                f"Cannot read {dotted(key)}: {error}."
+                + ("" if saved.own else " To see one rank's state, pass rank=.")
+            ) from None
+
+    def _plan(self, saved: Saved, key: Key) -> Build:
+        versions = saved.versions()
+        modules = [node for v in versions if (node := tree.wrapper(v.node, tree.MODULE))]
+        self._buffers.update((*key, name) for module in modules for name in module[3])
+        if len(versions) == 1 or any(version.per_rank for version in versions):
+            return self._value(agreed(versions))
+        # Pipeline stages each saved a part of one namespace.
+        if len(modules) == len(versions):
+            entries = self._union(saved, key)
+            return lambda: module_state(entries(), modules[0])
+        if all(tree.tag_of(version.node) == tree.DICT for version in versions):
+            return self._union(saved, key)
+        if all(tree.wrapper(version.node, tree.OPTIMIZER) for version in versions):
+            state = self._union(saved.child(STATE), (*key, STATE))
+            distinct = {
+                tree.encode_tree(node): version.child(number, node)
+                for version in saved.child(GROUPS).versions()
+                for number, node in tree.children(version.node).items()
+            }
+            groups = [self._value(group) for group in distinct.values()]
+            return lambda: {STATE: state(), GROUPS: [group() for group in groups]}
+        return self._value(agreed(versions))
+
+    def _union(self, saved: Saved, key: Key) -> Build:
+        names: dict[str | int, Node] = {
+            tree.label(name): name for v in saved.versions() for name in tree.peel(v.node)[1]
+        }
+        children = {label: self.plan(saved.child(label), (*key, label)) for label in names}
+        return lambda: {build(names[label], key, {}): child() for label, child in children.items()}
+
+    def _value(self, version: Version) -> Build:
+        nodes = dict(tensor_nodes(version.node, version.key))
+        self._buffers.update(_buffers_in(version.node, version.key) if nodes else ())
+        tensors = {
+            key: self._tensor(version._replace(node=node, key=key)) for key, node in nodes.items()
+        }
+        return lambda: build(version.node, version.key, tensors)
+
+    def _tensor(self, version: Version) -> Any:
+        stored = self.targets.stored(version, any_rank=version.key in self._buffers)
+        if stored.per_rank and version.own_rank is None:
+            note = "differed between the ranks that saved it, and has the first rank's values"
+            self.targets.findings.append(Finding.at("note", version.key, note))
+        if stored.key not in self._tensors:
+            self._tensors[stored.key] = new_tensor(stored, "cpu")
+            self.targets.fill(self._tensors[stored.key], stored, version.key)
+        return self._tensors[stored.key]
+
+
+def _buffers_in(node: Node, key: Key) -> list[Key]:
+    if module := tree.wrapper(node, tree.MODULE):
+        return [(*key, name) for name in module[3]]
+    children = tree.children(node).items()
+    return [k for label, child in children for k in _buffers_in(child, (*key, label))]

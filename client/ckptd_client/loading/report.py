@@ -1,0 +1,42 @@
+"""What a load found, on one rank and on all."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ckptd.format.names import Key, dotted
+
+Kind = Literal["missing", "unexpected", "mismatched", "cast", "note"]
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """The same on every rank. Keys are dotted."""
+
+    step: int
+    path: Path
+    # Wanted, but not in the checkpoint.
+    missing: list[str] = field(default_factory=list)
+    # In an item that was loaded, but wanted by no rank.
+    unexpected: list[str] = field(default_factory=list)
+    # In both, but of another shape or kind, or another rank's own. Left as they were.
+    mismatched: list[str] = field(default_factory=list)
+    # Loaded, after conversion to the target's dtype.
+    cast: list[str] = field(default_factory=list)
+    # Later checkpoints that `resume` passed over because they are corrupt.
+    skipped: list[Path] = field(default_factory=list)
+
+
+class Finding(NamedTuple):
+    kind: Kind
+    item: str
+    key: str
+    detail: str = ""
+
+    @classmethod
+    def at(cls, kind: Kind, key: Key, detail: str = "") -> "Finding":
+        return cls(kind, str(key[0]), dotted(key), detail)
+
+
+class MisfitError(Exception):
+    """Says why what was saved at a key cannot go where it is wanted."""

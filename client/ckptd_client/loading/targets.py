@@ -1,0 +1,210 @@
+"""Pairing saved tensors with the memory they will be read into. Nothing live is changed here."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ckptd.catalog.reader import Reader, Stored
+from ckptd.errors import CorruptError
+from ckptd.format import tree
+from ckptd.format.geometry import Box
+from ckptd.format.names import Key, dotted
+from ckptd.format.tree import Node
+from ckptd_client.loading.fill import Fill, run_fills
+from ckptd_client.loading.report import Finding, MisfitError
+from ckptd_client.loading.saved import DIFFERS, Version
+from ckptd_client.loading.values import build, stored_key, tensor_nodes
+from ckptd_client.state.codecs import TORCH_DTYPES
+from ckptd_client.state.declarations import PerRank, Replicated, Sharded
+from ckptd_client.state.flatten import label_of
+from ckptd_client.state.tensors import PLAIN, Local, UnsupportedError, localize, same_view, view_of
+
+# Makes the tensor that a saved one is read into, when no live one will do.
+Allocate = Callable[[Stored, Node, Key], Any]
+
+_CASTABLE = ("float8", "float16", "bfloat16", "float32", "float64", "complex", "bool")
+_CASTABLE_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+class Targets:
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.fills: list[Fill] = []
+        self.findings: list[Finding] = []
+        self.matched = 0
+        self._claims: dict[int, list[tuple[torch.Tensor, Stored, Box]]] = {}
+
+    def stored(self, version: Version, *, any_rank: bool = False) -> Stored:
+        """The tensor that a version stands for. `any_rank` lets the lowest rank's do for all."""
+        node = tree.peel(version.node)
+        if tree.tag_of(node) not in (tree.TENSOR, tree.TIE):
+            raise MisfitError("it is a tensor here, but was not saved as one")
+        found = self.reader.tensor(stored_key(node, version.key), version.own_rank)
+        if found is None:
+            raise MisfitError("no rank that saved held any of it")
+        if found.per_rank and version.own_rank is None and not any_rank:
+            raise MisfitError(DIFFERS)
+        if found.dtype not in TORCH_DTYPES:
+            raise MisfitError(f"this version of torch has no {found.dtype}")
+        return found
+
+    def fill(self, live: Any, stored: Stored, key: Key) -> None:
+        """Plan to read into a live tensor, DTensor or Sharded."""
+        try:
+            local = localize(live)
+        except UnsupportedError as error:
+            raise MisfitError(str(error)) from None
+        if local.shape != stored.shape:
+            if not (stored.per_rank and [p.shape for _, p in local.pieces] == [stored.shape]):
+                raise MisfitError(f"its shape is {local.shape} here, and {stored.shape} as saved")
+            local = localize(local.pieces[0][1])  # A PerRank shard, saved as a plain tensor.
+        dtype = TORCH_DTYPES[stored.dtype]
+        is_cast = bool(local.pieces) and local.pieces[0][1].dtype != dtype
+        if is_cast and not _can_cast(dtype, wanted := local.pieces[0][1].dtype):
+            raise MisfitError(f"it was saved as {dtype}, which does not convert to {wanted}")
+        fills = [
+            fill for at, tensor in local.pieces for fill in self._plan(local, at, tensor, stored)
+        ]
+        self.fills += fills
+        self.matched += 1
+        if is_cast:
+            self.findings.append(Finding.at("cast", key))
+
+    def rebuild(
+        self, version: Version, template: Any = None, allocate: Allocate | None = None
+    ) -> Callable[[], Any]:
+        """Plan a value as it was saved, and return what builds it once its tensors are read.
+
+        A tensor at the same path in `template` is filled in place, if it can be.
+        """
+        tensors: dict[Key, Any] = {}
+        made: dict[Key, Any] = {}
+        live: dict[Key, Any] | None = None
+        before = len(self.fills), len(self.findings), self.matched
+        try:
+            for key, node in tensor_nodes(version.node, version.key):
+                stored = self.stored(Version(node, key, version.own_rank, False))
+                if stored.key not in made:
+                    live = _tensors_in(template, version.key) if live is None else live
+                    made[stored.key] = self._target(live.get(key), stored, node, key, allocate)
+                tensors[key] = made[stored.key]
+        except MisfitError:
+            del self.fills[before[0] :], self.findings[before[1] :]
+            self.matched = before[2]
+            raise
+        self.matched += 1
+        return lambda: build(version.node, version.key, tensors)
+
+    def _target(
+        self, live: Any, stored: Stored, node: Node, key: Key, allocate: Allocate | None
+    ) -> Any:
+        if live is None or (_is_whole(live) and not self._is_reusable(live, stored)):
+            if allocate:
+                live = allocate(stored, node, key)
+            else:
+                live = new_tensor(stored, device_of(node) if live is None else live.device)
+        self.fill(live, stored, key)
+        return live
+
+    def _is_reusable(self, live: torch.Tensor, stored: Stored) -> bool:
+        return (
+            not torch.nn.parameter.is_lazy(live)
+            and (live.shape, live.dtype) == (stored.shape, TORCH_DTYPES[stored.dtype])
+            and live.layout is torch.strided
+            and not (live.is_meta or _is_broadcast(live) or live.data_ptr() in self._claims)
+        )
+
+    def _plan(
+        self, local: Local, at: tuple[int, ...], tensor: torch.Tensor, stored: Stored
+    ) -> list[Fill]:
+        box = Box(at, tuple(tensor.shape))
+        if not box.volume:
+            return []
+        claims = self._claims.setdefault(tensor.data_ptr(), [])
+        for other, its_stored, its_box in claims:
+            if same_view(other, tensor):
+                same_source = (its_stored.key, its_box) == (stored.key, box)
+                if not (
+                    same_source or _equal(self._peek(stored, box), self._peek(its_stored, its_box))
+                ):
+                    raise MisfitError(
+                        f"it is tied to {dotted(its_stored.key)} here, but they were saved unequal"
+                    )
+                return []
+        claim = (tensor, stored, box)
+        if _is_broadcast(tensor):
+            core = Box.whole(
+                [n if step else 1 for n, step in zip(box.size, tensor.stride(), strict=True)]
+            )
+            values = self._peek(stored, box)
+            if not _equal(values, view_of(values, core).expand(box.size)):
+                raise MisfitError("it is a broadcast view here, but was saved with distinct values")
+            tensor, box = view_of(tensor, core), Box(at, core.size)
+        fills = self._fills(stored, box, tensor, not local.is_sharded or len(local.replicas) > 1)
+        claims.append(claim)
+        return fills
+
+    def _fills(self, stored: Stored, box: Box, tensor: torch.Tensor, is_common: bool) -> list[Fill]:
+        overlaps = self.reader.overlaps(stored, box)
+        if sum(common.volume for _, common in overlaps) != box.volume:
+            if stored.per_rank:
+                raise MisfitError(DIFFERS)
+            raise CorruptError(f"{self.reader.path} lacks pieces of {dotted(stored.key)}")
+        return [
+            Fill(
+                source,
+                common,
+                tensor if common == box else view_of(tensor, common.relative_to(box.offset)),
+                is_common and not stored.per_rank,
+            )
+            for source, common in overlaps
+        ]
+
+    def _peek(self, stored: Stored, box: Box) -> torch.Tensor:
+        values = torch.empty(box.size, dtype=TORCH_DTYPES[stored.dtype], device="cpu")
+        run_fills(self.reader, self._fills(stored, box, values, False), has_neighbours=False)
+        return values
+
+
+def new_tensor(stored: Stored, device: torch.device | str) -> torch.Tensor:
+    return torch.empty(stored.shape, dtype=TORCH_DTYPES[stored.dtype], device=device)
+
+
+def device_of(node: Node) -> str:
+    """Where a tensor was when it was saved, if that can be had here."""
+    return "cuda" if node[1:] == ["cuda"] and torch.cuda.is_available() else "cpu"
+
+
+def _tensors_in(value: Any, key: Key) -> dict[Key, Any]:
+    if isinstance(value, torch.Tensor | Sharded):
+        return {key: value}
+    if isinstance(value, PerRank | Replicated):
+        return _tensors_in(value.value, key)
+    if isinstance(value, Mapping):
+        children = [(label_of(name, key), child) for name, child in value.items()]
+    else:
+        children = list(enumerate(value)) if isinstance(value, list | tuple) else []
+    return {k: t for label, child in children for k, t in _tensors_in(child, (*key, label)).items()}
+
+
+def _is_whole(live: Any) -> bool:
+    is_plain = type(live) in PLAIN or torch.nn.parameter.is_lazy(live)
+    return is_plain and not hasattr(live, "global_offsets")
+
+
+def _is_broadcast(tensor: torch.Tensor) -> bool:
+    strides = tensor.stride()
+    return 0 in strides and any(n > 1 and not s for n, s in zip(tensor.shape, strides, strict=True))
+
+
+def _can_cast(saved: torch.dtype, wanted: torch.dtype) -> bool:
+    names = [str(dtype).removeprefix("torch.") for dtype in (saved, wanted)]
+    are_numbers = all(name.startswith(_CASTABLE) or name in _CASTABLE_INTEGERS for name in names)
+    return are_numbers and torch.can_cast(saved, wanted)
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    a, b = (torch.empty_like(t, memory_format=torch.contiguous_format).copy_(t) for t in (a, b))
+    return a.dtype == b.dtype and torch.equal(*(t.view(-1).view(torch.uint8) for t in (a, b)))

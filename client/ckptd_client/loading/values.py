@@ -1,0 +1,62 @@
+"""Building values from saved trees: first find the tensors they need, later put them together."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckptd.format import tree
+from ckptd.format.names import Key
+from ckptd.format.tree import Node
+from ckptd_client.loading.report import MisfitError
+from ckptd_client.state.codecs import BY_TAG
+
+
+def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:
+    """Every tensor in a tree, with its path. Checks on the way that the tree can be built."""
+    while (tag := tree.tag_of(node)) and tag not in tree.STRUCTURAL:
+        if tag not in BY_TAG and tag not in tree.ROLES:
+            name = tag.removeprefix("codec:")
+            raise MisfitError(f"it needs the codec {name!r}. Call register_codec before loading")
+        node = node[1]
+    if tag in (tree.TENSOR, tree.TIE):
+        yield key, node
+    elif tag:
+        for name in node[1] if tag == tree.DICT else ():
+            if type(name) is list:
+                yield from tensor_nodes(name, key)
+        if list in map(type, node[-1]):
+            for label, child in tree.children(node).items():
+                if type(child) is list:
+                    yield from tensor_nodes(child, (*key, label))
+
+
+def stored_key(node: Node, key: Key) -> Key:
+    return tuple(node[1]) if node[0] == tree.TIE else key
+
+
+def build(node: Node, key: Key, tensors: Mapping[Key, Any]) -> Any:
+    tag = tree.tag_of(node)
+    if tag is None:
+        return node
+    if tag in (tree.TENSOR, tree.TIE):
+        return tensors[key]
+    if tag == tree.LIST:
+        return [
+            build(child, (*key, n), tensors) if type(child) is list else child
+            for n, child in enumerate(node[1])
+        ]
+    if tag == tree.DICT:
+        return {
+            build(name, key, tensors): build(child, (*key, tree.label(name)), tensors)
+            for name, child in zip(node[1], node[2], strict=True)
+        }
+    inner = build(node[1], key, tensors)
+    if tag == tree.MODULE:
+        return module_state(inner, node)
+    return inner if tag in tree.ROLES else BY_TAG[tag].decode(inner)
+
+
+def module_state(entries: dict[str, Any], module: Node) -> OrderedDict[str, Any]:
+    state = OrderedDict(entries)
+    vars(state)["_metadata"] = OrderedDict(build(module[2], (), {}))
+    return state

@@ -1,0 +1,71 @@
+"""The ranks that save and load together. Only set-up and loads talk across them; saves never do."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from ckptd.errors import CheckpointError
+from ckptd.format.checksums import digest
+
+T = TypeVar("T")
+Group = dist.ProcessGroup | None
+
+
+class Replicas(NamedTuple):
+    """Ranks that hold the same bytes, and this rank's place among them."""
+
+    name: str
+    place: int
+    members: int
+
+
+class Ranks:
+    def __init__(self, group: Group = None, distributed: bool = True) -> None:
+        initialized = dist.is_available() and dist.is_initialized()
+        self._group = group
+        self._me = dist.get_rank() if initialized else 0
+        if initialized and distributed and dist.get_rank(group) < 0:
+            raise CheckpointError(f"Rank {self._me} is not in the group that it passed.")
+        # Numbered as in the world, in the order of the group.
+        self._members = members_of(group) if initialized and distributed else (self._me,)
+        self._replicas: dict[tuple[int, ...], Replicas | None] = {}
+        self.rank = self._members.index(self._me)
+        self.size = len(self._members)
+
+    def replicas(self, world_ranks: Iterable[int] | None = None) -> Replicas | None:
+        """Those of `world_ranks` (by default, all) that take part. None if this rank is alone."""
+        wanted = self._members if world_ranks is None else tuple(world_ranks)
+        if wanted not in self._replicas:
+            found = sorted({self._me, *wanted} & set(self._members))
+            replicas = Replicas(digest(repr(found).encode()), found.index(self._me), len(found))
+            self._replicas[wanted] = replicas if len(found) > 1 else None
+        return self._replicas[wanted]
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and return all results. If it fails on one, all raise alike."""
+        if self.size == 1:
+            return [work()]
+        result = error = failure = None
+        try:
+            result = work()
+        except Exception as raised:
+            error = raised
+            ours = isinstance(error, CheckpointError)
+            failure = (type(error), str(error)) if ours else (CheckpointError, repr(error))
+        replies: list[Any] = [None] * self.size
+        dist.all_gather_object(replies, (result, failure), group=self._group)
+        for rank, (_, failure) in enumerate(replies):
+            if failure:
+                raise failure[0](f"On rank {rank}: {failure[1]}") from error
+        return [result for result, _ in replies]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and give every rank its result or its error."""
+        results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
+        result: T = results[0]
+        return result
+
+
+def members_of(group: Group) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))

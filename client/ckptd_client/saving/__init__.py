@@ -1,0 +1,1 @@
+"""A save, from the call to its commit."""

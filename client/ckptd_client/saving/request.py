@@ -1,0 +1,59 @@
+"""Checking the arguments of a save, before any of it is staged."""
+
+import operator
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ckptd.errors import SaveError
+from ckptd.format.index import Request
+from ckptd.format.names import MAX_NAME_BYTES, is_attachment_path, is_name, step_name
+
+# Values and files travel in one message, and are held in memory by the daemon.
+MAX_VALUE_BYTES = 1 << 30
+
+
+def make_request(
+    step: Any, metrics: Mapping[str, Any] | None, name: str | None, overwrite: bool
+) -> Request:
+    if not hasattr(step, "__index__") or not 0 <= (step := operator.index(step)) < 2**63:
+        raise SaveError(
+            f"step must be an integer from 0 up, as in save_async(100, state), not {step!r:.60}."
+        )
+    if name is not None and not (isinstance(name, str) and is_name(name)):
+        raise SaveError(
+            f"name={name!r} must be one folder's name: printable, without '/', not starting with "
+            f"'.', and at most {MAX_NAME_BYTES} bytes."
+        )
+    numbers = {}
+    for metric, value in (metrics or {}).items():
+        try:
+            numbers[str.__str__(metric)] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise SaveError(
+                f"metrics must map names to single numbers, unlike {metric!r}: {value!r:.60}. Put "
+                "anything else in state."
+            ) from None
+    return Request(step, name or step_name(step), bool(overwrite), numbers, time.time())
+
+
+def make_attachments(files: Mapping[str, bytes] | None) -> dict[str, bytes]:
+    for path, data in (files or {}).items():
+        if not (isinstance(path, str) and is_attachment_path(path)):
+            raise SaveError(
+                f"files: {path!r} must be a relative path, with no part that starts with '.', and "
+                "not one that the checkpoint itself uses."
+            )
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise SaveError(f"files: {path!r} must be bytes, not {type(data).__name__}. Encode it.")
+    return {path: bytes(data) for path, data in (files or {}).items()}
+
+
+def check_size(items: dict[str, bytes], attachments: dict[str, bytes]) -> None:
+    sizes = {name: len(data) for name, data in (*items.items(), *attachments.items())}
+    if sum(sizes.values()) > MAX_VALUE_BYTES:
+        largest = max(sizes, key=sizes.__getitem__) or "the top level"
+        raise SaveError(
+            f"Values and files come to {sum(sizes.values())} bytes, most of them in {largest}, and "
+            f"the limit is {MAX_VALUE_BYTES}. Keep bulk data in tensors or NumPy arrays."
+        )

@@ -1,0 +1,1 @@
+"""From tensors to shared memory: the plan, the pool, and the copies."""

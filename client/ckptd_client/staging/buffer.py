@@ -1,0 +1,103 @@
+"""Shared memory that a daemon can be handed: a sealed memfd, mapped, prefaulted and pinned."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import threading
+from contextlib import ExitStack, suppress
+from itertools import count
+from weakref import WeakSet
+
+import torch
+
+from ckptd_client.staging.cuda import Gpu
+from ckptd_client.staging.host import cpus_near
+
+# Python's mmap keeps a second descriptor, holds the GIL in madvise, and unmaps in forked children.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_MADV_POPULATE_WRITE = 23
+_PREFAULT_BYTES = 16 << 20
+_PREFAULT_THREADS = 8
+
+_ids = count()
+_open: WeakSet["Buffer"] = WeakSet()
+
+
+class Buffer:
+    """Must be closed by its owner, once no copy is in flight and no view will be used again."""
+
+    def __init__(self, capacity: int, gpu: Gpu | None) -> None:
+        self.id = next(_ids)
+        self.capacity = capacity
+        self.gpu = gpu
+        with ExitStack() as undo:
+            self.fd = os.memfd_create("ckptd-part", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            undo.callback(os.close, self.fd)
+            os.ftruncate(self.fd, capacity)
+            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            address = _libc.mmap(None, capacity, access, mmap.MAP_SHARED, self.fd, 0)
+            if address == -1:
+                raise _os_error(ctypes.get_errno())
+            undo.callback(_libc.munmap, address, capacity)
+            for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
+                _libc.madvise(address, capacity, advice)
+            # Before pinning, which would fault the pages on one thread, under a host-wide lock.
+            _prefault(address, capacity, cpus_near(gpu.sysfs()) if gpu else os.sched_getaffinity(0))
+            if gpu and gpu.pin(address, capacity):
+                undo.callback(gpu.unpin, address)
+            self.bytes = memoryview((ctypes.c_char * capacity).from_address(address)).cast("B")
+            self.tensor = torch.frombuffer(self.bytes, dtype=torch.uint8)
+            self._undo = undo.pop_all()
+        _open.add(self)
+
+    def close(self) -> None:
+        _open.discard(self)
+        self._undo.close()
+
+
+def _prefault(address: int, nbytes: int, cpus: set[int]) -> None:
+    """Touch every page from `cpus`, which puts it on their NUMA node."""
+    starts = list(range(0, nbytes, _PREFAULT_BYTES))
+    failures: list[int] = []
+
+    def touch(starts: list[int]) -> None:
+        with suppress(OSError):
+            os.sched_setaffinity(0, cpus)  # Of this thread alone.
+        for start in starts:
+            length = min(_PREFAULT_BYTES, nbytes - start)
+            if _libc.madvise(address + start, length, _MADV_POPULATE_WRITE):
+                if ctypes.get_errno() != errno.EINVAL:
+                    return failures.append(ctypes.get_errno())
+                ctypes.memset(address + start, 0, length)  # Before Linux 5.14, and on gVisor.
+        return None
+
+    # Plain threads, since an executor takes no work while the interpreter exits.
+    n = min(_PREFAULT_THREADS, len(cpus), len(starts))
+    threads = [threading.Thread(target=touch, args=(starts[i::n],)) for i in range(n)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise _os_error(failures[0])
+
+
+def _os_error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def _close_in_child() -> None:
+    """A forked data loader must not keep gigabytes alive. It never had the mappings."""
+    for buffer in list(_open):
+        os.close(buffer.fd)
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

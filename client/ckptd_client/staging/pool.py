@@ -1,0 +1,157 @@
+"""The pool of host buffers: one snapshot's worth, or two if saves overlap, within a budget."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from ckptd.errors import SaveError
+from ckptd.format.image import aligned
+from ckptd_client.staging import cuda
+from ckptd_client.staging.buffer import Buffer
+from ckptd_client.staging.plan import Part, Plan
+
+_log = logging.getLogger("ckptd")
+
+
+@dataclass(eq=False)
+class Slot:
+    """A buffer, laid out for one part. It stays so, since its views are slow to make."""
+
+    buffer: Buffer
+    part: Part | None = None
+    views: list[list[torch.Tensor]] = field(default_factory=list)
+
+    def lay_out(self, part: Part) -> None:
+        if self.part is not part:
+            self.part = None
+            self.buffer.bytes[: len(part.header)] = part.header
+            self.views = part.views(self.buffer.tensor)
+            self.part = part
+
+
+class Pool:
+    """One thread at a time acquires. Any thread may release."""
+
+    def __init__(self, budget: int, on_drop: Callable[[int], None]) -> None:
+        self.budget = budget
+        self._on_drop = on_drop
+        self._changed = threading.Condition()
+        self._slots: list[Slot] = []
+        self._free: list[Slot] = []
+        self._limit = budget
+        self._current: set[Part] = set()
+        self._wanted: set[Part] = set()
+        self._warned = False
+
+    def expect(self, plans: list[Plan]) -> None:
+        """Say which plans are in use, the one about to be staged first."""
+        self._current = set(plans[0].parts)
+        self._wanted = {part for plan in plans for part in plan.parts}
+        sizes = [sum(_capacity(part.size) for part in plan.parts) for plan in plans]
+        self._limit = min(self.budget, 2 * max(sizes))
+        if sizes[0] > self.budget and not self._warned:
+            self._warned = True
+            _log.warning(
+                "This rank's state (%.1f MB) is over its host memory budget (%.1f MB), so saves "
+                "block while most of it is written. If memory allows, raise max_host_bytes.",
+                sizes[0] / 1e6,
+                self.budget / 1e6,
+            )
+
+    def acquire(self, part: Part, before_waiting: Callable[[], None]) -> Slot:
+        """Wait for room. `before_waiting` is called now and then, and raises to end the wait."""
+        while (slot := self._try_acquire(part)) is None:
+            before_waiting()
+            with self._changed:
+                if not self._can_make_room(part):
+                    self._changed.wait(0.1)
+        try:
+            slot.lay_out(part)
+        except BaseException:
+            self.release(slot)
+            raise
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        with self._changed:
+            if slot in self._slots:
+                self._free.append(slot)
+                self._changed.notify()
+
+    def close(self) -> None:
+        """A daemon that still reads a buffer has a mapping of its own."""
+        with self._changed:
+            slots, self._slots, self._free = self._slots, [], []
+        for slot in slots:
+            slot.buffer.close()
+
+    def _try_acquire(self, part: Part) -> Slot | None:
+        capacity = _capacity(part.size)
+        with self._changed:
+            is_full = self._held() + capacity > self._limit
+            if slot := self._best_free(part, is_full):
+                self._free.remove(slot)
+                return slot
+            if not self._can_make_room(part):
+                return None
+            dropped = []
+            for slot in sorted(self._free, key=lambda slot: slot.part in self._wanted):
+                # Unused buffers go even when there is room, unless this plan may yet want them.
+                is_unused = slot.part not in self._wanted and not any(
+                    _fits(slot, other) for other in self._current
+                )
+                if is_unused or self._held() + capacity > self._limit:
+                    self._free.remove(slot)
+                    self._slots.remove(slot)
+                    dropped.append(slot.buffer)
+        for buffer in dropped:
+            self._on_drop(buffer.id)
+            buffer.close()
+        try:
+            slot = Slot(Buffer(capacity, cuda.gpu_for(part.device)))
+        except OSError as error:
+            raise SaveError(
+                f"Cannot allocate {capacity} bytes of shared memory: {error}. Lower "
+                "max_host_bytes, or raise the limits on memory, file size and open files."
+            ) from error
+        with self._changed:
+            self._slots.append(slot)
+        return slot
+
+    def _best_free(self, part: Part, is_full: bool) -> Slot | None:
+        """The part's own; else one that fits, but a sibling part's only as a last resort."""
+        if own := next((slot for slot in self._free if slot.part is part), None):
+            return own
+        fitting = [
+            slot
+            for slot in self._free
+            if _fits(slot, part) and (is_full or slot.part not in self._current)
+        ]
+        return min(
+            fitting, key=lambda s: (s.part in self._current, s.buffer.capacity), default=None
+        )
+
+    def _can_make_room(self, part: Part) -> bool:
+        busy = self._held() - sum(slot.buffer.capacity for slot in self._free)
+        return (
+            busy == 0
+            or busy + _capacity(part.size) <= self._limit
+            or any(_fits(slot, part) for slot in self._free)
+        )
+
+    def _held(self) -> int:
+        return sum(slot.buffer.capacity for slot in self._slots)
+
+
+def _capacity(size: int) -> int:
+    """Rounded up by a percent or two, so that a state that grows a little keeps its buffers."""
+    grain = 1 << max(size.bit_length() - 7, 0)
+    return aligned(size + -size % grain)
+
+
+def _fits(slot: Slot, part: Part) -> bool:
+    snug = part.size <= slot.buffer.capacity <= _capacity(part.size + part.size // 16)
+    return snug and slot.buffer.gpu is cuda.gpu_for(part.device)

@@ -1,0 +1,177 @@
+"""One snapshot on its way into shared memory: every copy, and what waits for what.
+
+A part takes one of two routes. It is *captured* into device scratch and drained from there while
+training runs, or it is copied *straight* to the host. Either way, training must not change its
+tensors until they have been read:
+
+    on a GPU       the compute stream waits, at the call, for the side stream to have read them
+    on the CPU     they are read before the call returns
+    if deferred    both waits move to `fence`
+"""
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from ckptd.format.geometry import Box, split
+from ckptd_client.staging import cuda
+from ckptd_client.staging.cuda import Gpu
+from ckptd_client.staging.plan import Part
+from ckptd_client.staging.pool import Pool, Slot
+from ckptd_client.staging.scratch import Scratch
+from ckptd_client.state.tensors import view_of
+
+# The most that a trainer's own copy to the host can find ahead of it: about 0.6 ms of PCIe 5.
+CHUNK_BYTES = 32 << 20
+# Smaller tensors are queued several at a time, to spare each its round trip.
+_SMALL_PER_CHUNK = 128
+
+Tensors = list[torch.Tensor]
+
+
+class Sink(Protocol):
+    def hand_over(self, number: int, shard: bytes, buffer: int, fd: int, release: Any) -> None:
+        """Take a staged part, and call `release()` when its memory may be used again."""
+
+    def check(self) -> None:
+        """Raise if the save has failed."""
+
+
+class Snapshot:
+    def __init__(self, parts: list[Part], tensors: Tensors, pool: Pool, sink: Sink) -> None:
+        self._parts = parts
+        self._gpu_of = {part: cuda.gpu_for(part.device) for part in parts}
+        self.gpus = {gpu for gpu in self._gpu_of.values() if gpu}
+        # Filled in by the stager, and emptied here.
+        self.scratch: dict[Part, Scratch] = {}
+        self._tensors = tensors
+        self._pool = pool
+        self._sink = sink
+        # Slots that are filled, or will be at their event, and are not yet handed over.
+        self._filled: list[tuple[Part, Slot, Any]] = []
+        self._deferred: dict[Part, list[Tensors]] = {}
+        self._deferred_read = threading.Event()
+        self._captured: dict[Gpu, Any] = {}
+
+    @property
+    def is_staged(self) -> bool:
+        return not (self._filled or self._deferred or self.scratch)
+
+    def begin(self) -> None:
+        """On the trainer's thread: all that must happen before training goes on."""
+        for gpu in self.gpus:
+            gpu.follow_compute()
+        self._capture(deferred=False)
+        straight = [part for part in self._parts if part not in self.scratch]
+        # The GPU's first, so that its copies run while the CPU's are made.
+        for part in sorted(straight, key=lambda part: self._gpu_of[part] is None):
+            if part.deferred:
+                self._deferred[part] = self._sources(part)
+            else:
+                self._copy_straight(part)
+        for gpu in self.gpus:
+            gpu.hold_compute(gpu.mark())
+        self._capture(deferred=True)
+        self._captured = {gpu: gpu.mark() for gpu in self.gpus}
+        if not self._deferred:
+            self._deferred_read.set()
+        if not self.gpus:
+            self._hand_over()
+
+    def finish(self) -> None:
+        """On any thread: the rest, until every part has been handed over."""
+        self._hand_over()
+        for gpu, event in self._captured.items():
+            gpu.wait(event)  # Asleep, where a blocking copy would spin.
+        for part, sources in self._deferred.items():
+            slot = self._acquire(part)
+            for targets, batch in zip(slot.views, sources, strict=True):
+                self._copy_behind_training(part, targets, batch)
+        self._deferred_read.set()
+        self._hand_over()
+        for part, scratch in self.scratch.items():
+            data = slice(len(part.header), part.size)
+            target = self._acquire(part).buffer.tensor[data]
+            self._copy_behind_training(part, [target], [scratch.image[data]])
+            scratch.give_back()
+            self._hand_over()
+
+    def fence(self) -> None:
+        """Keep what the calling thread does next from changing tensors that are yet to be read."""
+        self._deferred_read.wait()
+        for gpu, event in self._captured.items():
+            gpu.hold_compute(event)
+
+    def close(self) -> None:
+        """Let go of everything, whether or not staging got to its end."""
+        try:
+            for gpu in self.gpus:
+                gpu.wait(gpu.mark())
+            for scratch in self.scratch.values():
+                scratch.give_back()
+            for _, slot, _ in self._filled:
+                self._pool.release(slot)
+        finally:
+            self._filled, self._tensors, self._deferred, self._captured = [], [], {}, {}
+            self._deferred_read.set()
+
+    def _sources(self, part: Part) -> list[Tensors]:
+        return [batch.sources(self._tensors) for batch in part.batches]
+
+    def _capture(self, *, deferred: bool) -> None:
+        for part, scratch in self.scratch.items():
+            if part.deferred == deferred:
+                self._queue(part, scratch.views or [])
+
+    def _copy_straight(self, part: Part) -> None:
+        slot = self._acquire(part)
+        self._queue(part, slot.views)
+        if gpu := self._gpu_of[part]:
+            self._filled[-1] = (part, slot, gpu.mark())
+
+    def _queue(self, part: Part, views: list[Tensors]) -> None:
+        gpu = self._gpu_of[part]
+        for targets, sources in zip(views, self._sources(part), strict=True):
+            (gpu.copy if gpu else torch._foreach_copy_)(targets, sources)
+
+    def _copy_behind_training(self, part: Part, targets: Tensors, sources: Tensors) -> None:
+        gpu = self._gpu_of[part]
+        if gpu is None:
+            torch._foreach_copy_(targets, sources)
+            return
+        pairs = list(zip(targets, sources, strict=True))
+        small = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK <= CHUNK_BYTES]
+        large = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK > CHUNK_BYTES]
+        for start in range(0, len(small), _SMALL_PER_CHUNK):
+            gpu.copy(*map(list, zip(*small[start : start + _SMALL_PER_CHUNK], strict=True)))
+            gpu.wait(gpu.mark())
+        if large:
+            gpu.copy_in_turn(*(list(_chunks(side)) for side in zip(*large, strict=True)))
+
+    def _acquire(self, part: Part) -> Slot:
+        self._sink.check()
+        slot = self._pool.acquire(part, before_waiting=self._hand_over)
+        self._filled.append((part, slot, None))
+        return slot
+
+    def _hand_over(self) -> None:
+        self._sink.check()
+        while self._filled:
+            part, slot, event = self._filled[0]
+            if event and (gpu := self._gpu_of[part]):
+                gpu.wait(event)
+            del self._filled[0]
+            release = partial(self._pool.release, slot)
+            self._sink.hand_over(part.number, part.shard, slot.buffer.id, slot.buffer.fd, release)
+
+
+def _chunks(tensors: tuple[torch.Tensor, ...]) -> Iterator[torch.Tensor]:
+    for tensor in tensors:
+        if tensor.nbytes <= CHUNK_BYTES:
+            yield tensor
+        else:
+            boxes = split(Box.whole(tensor.shape), CHUNK_BYTES // tensor.itemsize)
+            yield from (view_of(tensor, box) for box in boxes)

@@ -1,0 +1,1 @@
+"""From live training state to trees and tensors."""

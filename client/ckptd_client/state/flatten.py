@@ -1,0 +1,311 @@
+"""The walk over a state that gives its trees, encoded, and a flat list of its tensors."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptd.errors import SaveError
+from ckptd.format import tree
+from ckptd.format.geometry import Shape
+from ckptd.format.index import Spread
+from ckptd.format.names import BARE, Key, dotted
+from ckptd.format.tree import Node
+from ckptd_client.ranks import Ranks, Replicas, members_of
+from ckptd_client.state import codecs, optimizers
+from ckptd_client.state.declarations import PerRank, Replicated, Sharded
+from ckptd_client.state.modules import as_modules, survey
+from ckptd_client.state.objects import accessors
+from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Owner, Unwrapped
+from ckptd_client.state.rng import RNG
+from ckptd_client.state.tensors import PLAIN, UnsupportedError, is_dtensor, localize, same_view
+
+_ON_HOST, _ON_GPU = [tree.TENSOR], [tree.TENSOR, "cuda"]
+_ALWAYS_PLAIN = frozenset((type(None), bool, float, bytes))
+_INT64 = range(-(2**63), 2**63)
+
+
+class Holding(NamedTuple):
+    """How a local tensor relates to those of other ranks. With no `shape`, it is the whole."""
+
+    spread: Spread
+    replicas: Replicas | None = None
+    shape: Shape | None = None
+    offset: Shape | None = None
+
+
+COPY, OWN = Holding("copy"), Holding("own")
+
+# All that a plan depends on: key, dtype, local size, device, holding, and whether the copy may
+# wait for the next optimizer step. A bare tuple, since one is made for each tensor at each save.
+Leaf = tuple[Key, torch.dtype, torch.Size, torch.device, Holding, bool]
+
+
+class Flat(NamedTuple):
+    items: dict[str, bytes]
+    leaves: list[Leaf]
+    tensors: list[torch.Tensor]
+
+
+def flatten(state: Mapping[str, Any], ranks: Ranks, overlap: bool) -> Flat:
+    if not isinstance(state, Mapping):
+        raise SaveError(f"state must be a dict such as {{'model': model}}, not {type(state)}.")
+    walk = _Walk(ranks, overlap)
+    items: dict[str, Node] = {}
+    bare: dict[str, Node] = {}
+    for name, value in state.items():
+        if type(name) is not str or not name or not name.isprintable():
+            raise SaveError(f"The names in state must be printable strings, unlike {name!r}.")
+        node = walk.node(value, (name,), COPY)
+        is_bare = tree.tag_of(tree.peel(node)) not in (tree.DICT, tree.LIST)
+        (bare if is_bare else items)[name] = node
+    walk.finish_optimizers()
+    if bare:
+        items[BARE] = [tree.DICT, list(bare), list(bare.values())]
+    encoded = {name: tree.encode_tree(node) for name, node in items.items()}
+    return Flat(encoded, walk.leaves, walk.tensors)
+
+
+def label_of(name: object, key: Key) -> str | int:
+    """The path element for one of a dict's keys. `key` is the dict's own path."""
+    return name if type(name) is str and name.isascii() else tree.label(_key_node(name, key))
+
+
+def _key_node(name: object, key: Key) -> Node:
+    walk = _Walk(None, False)
+    node = walk.node(name, key, COPY)
+    if walk.leaves or isinstance(name, torch.nn.Module):
+        raise _refusal(key, "it has tensors or modules for keys. Key it by name")
+    return node
+
+
+class _Walk:
+    def __init__(self, ranks: Ranks | None, overlap: bool) -> None:
+        self.leaves: list[Leaf] = []
+        self.tensors: list[torch.Tensor] = []
+        self._ranks = ranks
+        self._overlap = overlap
+        self._first_at: dict[int, int] = {}
+        self._more_at: dict[int, list[int]] = {}
+        self._sharded: dict[tuple[object, int], tuple[Key, object]] = {}
+        self._owners: dict[int, Owner] = {}
+        self._optimizers: list[tuple[Node, list[Unwrapped], list[Any], Key, Holding]] = []
+
+    def node(self, value: Any, key: Key, holding: Holding, deferred: bool = False) -> Node:
+        kind = type(value)
+        if kind in PLAIN and not value.__dict__:
+            return self._whole(value, key, holding, deferred)
+        if (
+            kind in _ALWAYS_PLAIN
+            or (kind is int and value in _INT64)
+            or (kind is str and (value.isascii() or value.isprintable() or _is_utf8(value)))
+        ):
+            return value
+        if len(key) > tree.MAX_DEPTH:
+            raise _refusal(key[:5], f"it holds itself, or is over {tree.MAX_DEPTH} levels deep")
+        try:
+            if kind is dict:
+                return self._dict(value, key, holding, deferred)
+            return self._other(value, key, holding, deferred)
+        except UnsupportedError as error:
+            raise _refusal(key, str(error)) from None
+
+    def finish_optimizers(self) -> None:
+        """Optimizers come last, when every parameter's module has been seen."""
+        for node, parts, states, key, holding in self._optimizers:
+            node[1:] = self._optimizer(parts, states, key, holding)
+
+    def _other(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
+        kind = type(value)
+        if kind in (list, tuple) or kind not in codecs.BY_TYPE:
+            if isinstance(value, torch.Tensor | Sharded):
+                return self._tensor(value, key, holding, deferred)
+            if modules := as_modules(value):
+                return self._modules(modules, key, holding)
+            parts = optimizers.as_optimizers(value)
+            states = [part.state_dict() for part in parts]
+            if parts and all(map(optimizers.is_standard, states)):
+                node = [tree.OPTIMIZER, [tree.DICT, [], []]]
+                self._optimizers.append((node, parts, states, key, holding))
+                return node
+        if kind is list:
+            return [tree.LIST, self._elements(value, key, holding, deferred)]
+        if kind is OrderedDict and hasattr(value, "_metadata"):
+            versions = self._dict(value._metadata, key, COPY, False)
+            return [tree.MODULE, self._dict(value, key, holding, deferred), versions, []]
+        if codec := codecs.BY_TYPE.get(kind):
+            try:
+                simpler = codec.encode(value)
+            except TypeError as error:
+                raise UnsupportedError(str(error)) from error
+            if type(simpler) is kind:
+                raise UnsupportedError("its codec returned the same type again")
+            return [codec.tag, self.node(simpler, key, holding, deferred)]
+        if isinstance(value, PerRank):
+            return [tree.PER_RANK, self.node(value.value, key, OWN, deferred)]
+        if isinstance(value, Replicated):
+            members = None if value.group is None else members_of(value.group)
+            return self.node(value.value, key, self._replicated(members, COPY), deferred)
+        if live := accessors(value):
+            tag = tree.RNG if isinstance(value, RNG) else tree.OBJECT
+            return [tag, self.node(live.get(), key, holding)]
+        raise UnsupportedError(
+            f"ckptd has no codec for {kind.__module__}.{kind.__qualname__}. Convert it to plain "
+            "values, give it state_dict and load_state_dict, or call register_codec"
+        )
+
+    def _dict(self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool) -> Node:
+        names = labels = list(value)
+        if not all(type(name) is str and name.isascii() for name in names):
+            names = [name if _is_small_int(name) else _key_node(name, key) for name in names]
+            labels = list(map(tree.label, names))
+            _check_distinct(labels, key)
+        nodes = [
+            self.node(child, (*key, label), holding, deferred)
+            for label, child in zip(labels, value.values(), strict=True)
+        ]
+        return [tree.DICT, names, nodes]
+
+    def _elements(
+        self, values: list[Any], key: Key, holding: Holding, deferred: bool
+    ) -> list[Node]:
+        # Long lists of numbers, such as a sampler's order, are common and need no walk.
+        kinds = set(map(type, values))
+        if kinds <= _ALWAYS_PLAIN or (
+            kinds == {int} and min(values) in _INT64 and max(values) in _INT64
+        ):
+            return values.copy()
+        return [self.node(child, (*key, n), holding, deferred) for n, child in enumerate(values)]
+
+    def _whole(self, tensor: torch.Tensor, key: Key, holding: Holding, deferred: bool) -> Node:
+        try:
+            address, size = tensor.data_ptr(), tensor.shape
+        except RuntimeError:
+            address, size = 0, torch.Size()
+        if not address:
+            try:
+                localize(tensor)  # Passes an empty tensor, and says what is wrong with any other.
+            except UnsupportedError as error:
+                raise _refusal(key, str(error)) from None
+        elif (first := self._first_at.setdefault(address, len(self.leaves))) != len(self.leaves):
+            sharers = self._more_at.setdefault(address, [first])
+            for number in sharers:
+                other, _, _, _, its_holding, _ = self.leaves[number]
+                same_use = _item_of(other) == _item_of(key) and its_holding == holding
+                if same_use and same_view(self.tensors[number], tensor):
+                    return [tree.TIE, other]
+            sharers.append(len(self.leaves))
+        self.leaves.append((key, tensor.dtype, size, tensor.device, holding, deferred))
+        self.tensors.append(tensor)
+        return _ON_GPU if tensor.is_cuda else _ON_HOST
+
+    def _tensor(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
+        local = localize(value)
+        if not local.is_sharded or (holding is OWN and len(local.pieces) == 1):
+            return self._whole(local.pieces[0][1], key, holding, deferred)
+        if holding is OWN:
+            raise UnsupportedError("only a single local tensor can be PerRank")
+        first, _ = self._sharded.setdefault((_item_of(key), id(value)), (key, value))
+        if first != key:
+            return [tree.TIE, first]
+        if is_dtensor(value):
+            holding = self._replicated(local.replicas, COPY)
+        for offset, piece in local.pieces:
+            spread: Spread = "share" if holding.replicas else "shard"
+            placed = Holding(spread, holding.replicas, local.shape, offset)
+            self.leaves.append((key, piece.dtype, piece.shape, piece.device, placed, deferred))
+            self.tensors.append(piece)
+        return _ON_GPU if any(piece.is_cuda for _, piece in local.pieces) else _ON_HOST
+
+    def _replicated(self, world_ranks: tuple[int, ...] | None, declared: Holding) -> Holding:
+        """What the user declared overrules what ckptd can see."""
+        if declared is not COPY or world_ranks == () or self._ranks is None:
+            return declared
+        replicas = self._ranks.replicas(world_ranks)
+        return Holding("share", replicas) if replicas else COPY
+
+    def _modules(self, modules: list[torch.nn.Module], key: Key, holding: Holding) -> Node:
+        names, nodes, buffers, versions = [], [], [], {}
+        for module in modules:
+            state, found = survey(module)
+            replicas, held = None, holding
+            for entry, value in zip(found.entries, state.values(), strict=True):
+                if entry.replicas is not replicas:
+                    replicas, held = entry.replicas, self._replicated(entry.replicas, holding)
+                deferred = self._overlap and entry.waits_for_step
+                names.append(entry.name)
+                nodes.append(self.node(value, (*key, entry.name), held, deferred))
+                if entry.is_parameter and id(value) not in self._owners:
+                    self._owners[id(value)] = Owner(key, entry)
+            buffers += found.buffers
+            for prefix, metadata in getattr(state, "_metadata", {}).items():
+                versions[found.prefixes.get(prefix, prefix)] = metadata
+        _check_distinct(names, key)
+        # Version 1 is every module's default, and the bulk of the table.
+        versions = {prefix: found for prefix, found in versions.items() if found != {"version": 1}}
+        return [
+            tree.MODULE,
+            [tree.DICT, names, nodes],
+            self._dict(versions, key, COPY, False),
+            buffers,
+        ]
+
+    def _optimizer(
+        self, parts: list[Unwrapped], states: list[Any], key: Key, holding: Holding
+    ) -> list[Node]:
+        parameters = [parameter for part in parts for parameter in part.parameters]
+        owners = [self._owners.get(id(parameter)) for parameter in parameters]
+        names = optimizers.parameter_names(owners)
+        stateful, nodes, groups, extras = [], [], [], {}
+        first = 0
+        for part, state in zip(parts, states, strict=True):
+            for position, values in state[STATE].items():
+                if type(position) is not int:
+                    raise _refusal(key, "it has state that belongs to none of its parameters")
+                name, owner = names[first + position], owners[first + position]
+                path = (*key, STATE, name)
+                held = self._replicated(
+                    owner.entry.replicas if owner and not part.zero else (), holding
+                )
+                if is_dtensor(parameters[first + position]):
+                    values = {n: PerRank(v) if _is_local_part(v) else v for n, v in values.items()}
+                stateful.append(name)
+                nodes.append(self.node(values, path, held, self._overlap))
+            groups += [{**g, PARAMS: [names[first + n] for n in g[PARAMS]]} for g in state[GROUPS]]
+            extras.update({n: v for n, v in state.items() if n not in (STATE, GROUPS)})
+            first += len(part.parameters)
+        _check_distinct(stateful, key)
+        rest = self._dict({GROUPS: groups, **extras}, key, holding, False)
+        table = {
+            name: (tuple(parameter.shape), owner and owner.key)
+            for name, parameter, owner in zip(names, parameters, owners, strict=True)
+        }
+        return [[tree.DICT, [STATE, *rest[1]], [[tree.DICT, stateful, nodes], *rest[2]]], table]
+
+
+def _is_local_part(value: object) -> bool:
+    """A plain moment of a sharded parameter describes this rank's shard, even if all are equal."""
+    return type(value) is torch.Tensor and value.ndim > 0
+
+
+def _item_of(key: Key) -> object:
+    return key[0] if len(key) > 1 else BARE
+
+
+def _is_small_int(value: object) -> bool:
+    return type(value) is int and value in _INT64
+
+
+def _is_utf8(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
+
+
+def _check_distinct(names: list[Any], key: Key) -> None:
+    if len(set(names)) != len(names):
+        repeated = Counter(names).most_common(1)[0][0]
+        raise _refusal(key, f"it has two entries named {repeated!r}. Put each part in a dict")
+
+
+def _refusal(key: Key, reason: str) -> SaveError:
+    return SaveError(f"Cannot save {dotted(key)}: {reason}.")

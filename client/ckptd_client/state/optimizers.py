@@ -1,0 +1,75 @@
+"""Optimizers without their wrappers, and the names that their parameters go by."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from ckptd.format.names import Key, dotted
+from ckptd_client.state.modules import Entry
+
+STATE, GROUPS = "state", "param_groups"
+# The members of a parameter group that are not hyperparameters.
+PARAMS, PARAM_NAMES = "params", "param_names"
+
+
+class Owner(NamedTuple):
+    """Where in the state a parameter was found."""
+
+    module: Key
+    entry: Entry
+
+    @property
+    def key(self) -> str:
+        return f"{dotted(self.module)}.{self.entry.name}"
+
+
+class Unwrapped(NamedTuple):
+    optimizer: Optimizer
+    # ZeRO's wrapper, which has the hyperparameters and copies them inward at each step.
+    zero: Optimizer | None
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group[PARAMS]]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        if self.zero:
+            for group, outer in zip(state[GROUPS], self.zero.param_groups, strict=True):
+                group.update(hyperparameters(outer))
+        return state
+
+
+def as_optimizers(value: object) -> list[Unwrapped]:
+    """One optimizer, or a list of them that share a namespace. Anything else gives none."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return list(map(_unwrap, values)) if all(isinstance(v, Optimizer) for v in values) else []
+
+
+def is_standard(state: dict[str, Any]) -> bool:
+    """Containers that only pose as optimizers have state dicts of their own design."""
+    return isinstance(state.get(STATE), dict) and isinstance(state.get(GROUPS), list)
+
+
+def hyperparameters(group: dict[Any, Any]) -> dict[Any, Any]:
+    return {name: value for name, value in group.items() if name not in (PARAMS, PARAM_NAMES)}
+
+
+def parameter_names(owners: Sequence[Owner | None]) -> list[str | int]:
+    """Each parameter's name in its module, or its position if no module in the state has it."""
+    qualify = len({owner.module for owner in owners if owner}) > 1
+    return [
+        position if owner is None else owner.key if qualify else owner.entry.name
+        for position, owner in enumerate(owners)
+    ]
+
+
+def _unwrap(optimizer: Any) -> Unwrapped:
+    kinds = {kind.__name__ for kind in type(optimizer).__mro__}
+    if "AcceleratedOptimizer" in kinds:
+        return _unwrap(optimizer.optimizer)
+    if "ZeroRedundancyOptimizer" in kinds:
+        return Unwrapped(optimizer.optim, optimizer)
+    return Unwrapped(optimizer, None)
