@@ -9,6 +9,7 @@ Storage is the arbiter, so any process may take any step, and several may at onc
 3. A committed folder is published by one rename (see publish.py).
 """
 
+import errno
 import posixpath
 import time
 from collections.abc import Callable, Iterable
@@ -18,12 +19,13 @@ import msgspec
 from ckptd.errors import CorruptError
 from ckptd.format.index import Index, decode_index, encode_index
 from ckptd.format.manifest import Manifest, encode_manifest
-from ckptd.format.names import MANIFEST, RANKS, SaveId, index_path
+from ckptd.format.names import MANIFEST, RANKS, SaveId, index_path, shard_prefix
 from ckptd.storage import Storage
 
 PRIVATE = ".ckptd"
 SAVES = f"{PRIVATE}/saves"
 OUTCOMES = f"{PRIVATE}/outcomes"
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Commit(msgspec.Struct, tag="commit"):
@@ -113,12 +115,14 @@ class SaveFolder:
         """Try to abort, and return the outcome that won."""
         try:
             return self._conclude(Abort(reason))
-        except OSError:
-            # A full disk has no room for the outcome. Without this rank's vote the save can
-            # never commit, so its files may make way.
-            if failed_rank is None or self._has_voted(failed_rank):
+        except OSError as error:
+            if error.errno not in _FULL or failed_rank is None or self._has_voted(failed_rank):
                 raise
-        self.discard()
+        # There is no room for the outcome. A rank that has not voted has no use for its shards.
+        for folder in self.storage.names(self.draft):
+            for name in self.storage.names(f"{self.draft}/{folder}"):
+                if name.startswith(shard_prefix(failed_rank)):
+                    self.storage.remove(f"{self.draft}/{folder}/{name}")
         return self._conclude(Abort(reason))
 
     def forgo(self, reason: str) -> bool:

@@ -1,6 +1,7 @@
 """Finishing the saves that earlier runs left in flight."""
 
 import time
+from contextlib import suppress
 
 from ckptd.catalog.commit import SAVES, Abort, SaveFolder
 from ckptd.catalog.watch import Watch
@@ -13,7 +14,7 @@ _QUIET_SECONDS = 3.0
 _STALE_SECONDS = 120.0
 
 
-def recover(storage: Storage) -> list[SaveId]:
+def recover(storage: Storage, timeout: float) -> list[SaveId]:
     """Commit every save that has its votes, or gets them while we watch.
 
     Return the saves that were begun but never finished. Those past their deadline are aborted and
@@ -21,14 +22,17 @@ def recover(storage: Storage) -> list[SaveId]:
     """
     ids = sorted(filter(None, map(SaveId.parse, storage.names(SAVES))))
     watches = [Watch(SaveFolder(storage, save_id), None, leads=True) for save_id in ids]
-    return [watch.save.id for watch in watches if not _finish(watch)]
+    return [watch.save.id for watch in watches if not _finish(watch, timeout)]
 
 
-def _finish(watch: Watch) -> bool:
+def _finish(watch: Watch, timeout: float) -> bool:
     while (ending := watch.poll()) is None:
         beat = watch.save.last_beat()
         age = time.time() - beat.time if beat else 0.0
         if watch.quiet_seconds > _QUIET_SECONDS or age > _STALE_SECONDS:
+            if beat is None:
+                with suppress(OSError):
+                    watch.save.beat(timeout)  # Starts its deadline, for a later run to act on.
             if beat is None or age <= beat.timeout + _STALE_SECONDS:
                 return False
             watch.give_up(beat.timeout)

@@ -7,6 +7,7 @@ import os
 import resource
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import uvloop
@@ -35,6 +36,9 @@ def main(storage_type: type[Storage] = Storage) -> None:
         os._exit(0)
     os.chdir("/")
     os.umask(0)  # Each client's own umask is applied to its files.
+    with suppress(OSError):
+        # The same share of the CPU, but waking up never preempts the trainer.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.info("version %s listening on %s", __version__, path)

@@ -53,8 +53,12 @@ def item_folder(item: str) -> str:
     return f"_{folder}" if folder in (MANIFEST, RANKS) or folder.startswith(".") else folder
 
 
+def shard_prefix(rank: int) -> str:
+    return f"rank-{rank:05d}-part-"
+
+
 def shard_path(folder: str, rank: int, number: int) -> str:
-    return f"{folder}/rank-{rank:05d}-part-{number:03d}.safetensors"
+    return f"{folder}/{shard_prefix(rank)}{number:03d}.safetensors"
 
 
 def is_name(name: str) -> bool:

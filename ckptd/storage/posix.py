@@ -103,6 +103,9 @@ class Storage:
         """Rename a folder. Fails if `target` is a file or a folder with anything in it."""
         os.rename(self.root / source, self.root / target)
 
+    def remove(self, path: str) -> None:
+        (self.root / path).unlink(missing_ok=True)
+
     def remove_tree(self, folder: str) -> None:
         """Remove as much as can be removed of a folder that nobody will read again."""
         shutil.rmtree(self.root / folder, ignore_errors=True)

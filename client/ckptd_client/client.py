@@ -66,6 +66,7 @@ class Client:
         if max_host_bytes is not None and max_host_bytes < _SMALLEST_HOST_BYTES:
             raise ValueError(f"max_host_bytes must be at least {_SMALLEST_HOST_BYTES}.")
         self._pid = os.getpid()
+        self._timeout = float(timeout)
         self._ranks = ranks = Ranks(group, distributed)
         umask = os.umask(0o077)
         os.umask(umask)
@@ -75,7 +76,7 @@ class Client:
 
         def connect() -> str:
             address = socket or os.environ.get("CKPTD_SOCKET")
-            links.append(Link(address, self._hello(run, umask, timeout)))
+            links.append(Link(address, self._hello(run, umask)))
             return platform.node()
 
         try:
@@ -149,7 +150,7 @@ class Client:
         Returns None only if the root holds no checkpoint. See `load` for the arguments.
         """
         self._settle()
-        return resume(self._storage, state, Options(self._ranks, strict, rename))
+        return resume(self._storage, state, Options(self._ranks, strict, rename), self._timeout)
 
     def load(
         self,
@@ -194,7 +195,7 @@ class Client:
             self._release()
             self._saver.join()
 
-    def _hello(self, run: Run, umask: int, timeout: float) -> protocol.Hello:
+    def _hello(self, run: Run, umask: int) -> protocol.Hello:
         return protocol.Hello(
             version=protocol.VERSION,
             pid=self._pid,
@@ -204,7 +205,7 @@ class Client:
             rank=self._ranks.rank,
             world_size=self._ranks.size,
             umask=umask,
-            timeout=float(timeout),
+            timeout=self._timeout,
             counter=0,
         )
 

@@ -157,7 +157,7 @@ class Matcher:
     def _entry(self, live: Any, saved: Saved, key: Key, entry: Entry) -> Finish | None:
         if entry.takes_any_shape or not isinstance(live, torch.Tensor | Sharded):
             return self._targets.rebuild(saved.pick())
-        if isinstance(live, nn.parameter.UninitializedTensorMixin):
+        if isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live):
             return self._targets.rebuild(saved.pick(), live)
         version = saved.pick()
         stored = self._targets.stored(version, any_rank=entry.is_buffer)

@@ -14,9 +14,9 @@ _log = logging.getLogger("ckptd")
 _MAX_LISTINGS = 10
 
 
-def resume(storage: Storage, state: State, options: Options) -> LoadReport | None:
+def resume(storage: Storage, state: State, options: Options, timeout: float) -> LoadReport | None:
     ranks = options.ranks
-    unfinished = ranks.first(lambda: recover(storage))
+    unfinished = ranks.first(lambda: recover(storage, timeout))
     if unfinished and ranks.rank == 0:
         _log.warning(
             "%d save(s) under %s were begun but never finished, and cannot be resumed from.",
