@@ -1,0 +1,56 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import worlds
+from support.daemons import Daemon
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_daemon():
+    """Serves every Client that names no socket, so that none starts a private daemon."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        daemon = Daemon(Path(folder, "shared.sock"))
+        patch.setenv("CKPTD_SOCKET", str(daemon.socket))
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        yield daemon
+        daemon.kill()
+        worlds.stop_server()
+        assert "Traceback" not in daemon.log()
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def start_daemon(tmp_path):
+    started = []
+
+    def start(fault=None):
+        started.append(Daemon(tmp_path / f"daemon-{len(started)}.sock", fault))
+        return started[-1]
+
+    yield start
+    for daemon in started:
+        daemon.kill()
+    assert not [daemon.log() for daemon in started if "Traceback" in daemon.log()]
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    """A daemon of the test's own, to pause or kill."""
+    return start_daemon()

@@ -1,0 +1,71 @@
+"""Real daemon processes for tests to pause, kill and restart."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from ckptd_client.link import launch
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.005)
+    return result
+
+
+@contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+class Daemon:
+    """`fault` names a class in faults.py, which is active while the file `switch` exists."""
+
+    def __init__(self, socket, fault=None):
+        self.socket = socket
+        self.switch = Path(f"{socket}.fault")
+        self.fired = Path(f"{socket}.fault-fired")
+        self._fault = fault
+        self._log = Path(f"{socket}.log")
+        self.start()
+
+    def start(self):
+        faults = Path(__file__).with_name("faults.py")
+        program = [faults, self._fault, self.switch] if self._fault else ["-m", "ckptd"]
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", *program, "--socket", self.socket], stderr=log
+            )
+        self.pid = self.process.pid
+        wait_until(self._is_listening)
+
+    def paused(self):
+        return paused(self.pid)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def log(self):
+        return self._log.read_text()
+
+    def _is_listening(self):
+        assert self.process.poll() is None, self.log()
+        try:
+            launch.connect(self.socket).close()
+        except OSError:
+            return False
+        return True

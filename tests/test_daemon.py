@@ -1,0 +1,163 @@
+"""The daemon as a process: how it starts and stops, and what it will not put up with."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import psutil
+import pytest
+import torch
+
+from ckptd import protocol
+from ckptd.catalog.runs import claim_run
+from ckptd.format.index import Shard
+from ckptd.storage import Storage
+from ckptd_client import Client, checkpoints, read
+from ckptd_client.link import launch
+from support.daemons import wait_until
+from support.worlds import run_ranks, run_script
+
+
+@pytest.fixture
+def private_daemons(tmp_path, monkeypatch):
+    """Lets clients start daemons of their own, and lists the ones that are alive."""
+    if protocol.user_socket().exists():
+        pytest.skip("this user has a standing daemon")
+    folder = tmp_path / ("deep" * 30)  # Too long for a socket's address.
+    folder.mkdir()
+    monkeypatch.delenv("CKPTD_SOCKET")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+
+    def alive():
+        logs = "".join(log.read_text() for log in folder.glob("*/*.log"))
+        pids = {int(word[6:-1]) for word in logs.split() if word.startswith("ckptd[")}
+        return [
+            process
+            for process in psutil.process_iter(["cmdline"])
+            if process.pid in pids and str(folder) in "".join(process.info["cmdline"] or ())
+        ]
+
+    yield alive
+    for process in alive():
+        process.kill()
+
+
+def test_a_private_daemon_outlives_a_killed_trainer_and_then_goes(root, private_daemons):
+    script = """
+        Client(sys.argv[1]).save_async(1, {"weight": torch.ones(10_000_000)})
+        os.killpg(0, signal.SIGKILL)
+    """
+    assert run_script(script, root).returncode == -9
+    [daemon] = private_daemons()
+    assert not [each.path for each in daemon.memory_maps() if "libtorch" in each.path]
+    wait_until(lambda: not private_daemons())
+    assert read(root)["weight"].eq(1).all()
+
+
+def _save(rank, root):
+    with Client(root) as client:
+        client.save_async(1, {"rank": rank})
+
+
+def test_ranks_that_start_together_share_one_private_daemon(root, private_daemons):
+    run_ranks(4, _save, root)
+    assert len(private_daemons()) == len(checkpoints(root)) == 1
+
+
+def test_a_private_daemon_that_dies_is_replaced(root, private_daemons):
+    with Client(root) as client:
+        [first] = private_daemons()
+        first.suspend()
+        save = client.save_async(1, {"weight": torch.ones(5)})
+        first.kill()
+        assert read(save.result())["weight"].eq(1).all()
+
+
+def test_sigterm_finishes_saves_in_flight_and_takes_new_ones_meanwhile(root, start_daemon):
+    daemon = start_daemon("HeldOptimizer")
+    daemon.switch.touch()
+    with Client(root, socket=daemon.socket) as client:
+        client.save_async(1, {"optimizer": {"w": torch.ones(5)}})
+        wait_until(daemon.fired.exists)
+        daemon.process.terminate()
+        wait_until(lambda: "exiting once" in daemon.log())
+        client.save_async(2, {"x": 2})
+        daemon.switch.unlink()
+    assert daemon.process.wait(30) == 0
+    assert [checkpoint.step for checkpoint in checkpoints(root)] == [1, 2]
+    assert not daemon.socket.exists()
+
+
+def test_the_command_refuses_a_socket_in_use_and_spares_other_files(daemon, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    for path, message in [(daemon.socket, "already serves"), (tmp_path / "notes", "cannot listen")]:
+        command = [sys.executable, "-m", "ckptd", "--socket", path]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        assert result.returncode == 1
+        assert message in result.stderr
+    assert (tmp_path / "notes").read_text() == "mine"
+    assert daemon.socket.stat().st_mode & 0o777 == 0o600
+
+
+def greet(daemon, root, **changes):
+    run = claim_run(Storage(root))
+    hello = protocol.Hello(protocol.VERSION, os.getpid(), bytes(root), *run, 0, 1, 0o22, 30.0, 0)
+    sock = launch.connect(daemon.socket)
+    sock.settimeout(30)
+    protocol.send(sock, msgspec.structs.replace(hello, **changes))
+    return sock
+
+
+def hear(sock, kind):
+    while True:
+        with protocol.received(sock, protocol.FROM_DAEMON) as (message, _):
+            if isinstance(message, kind):
+                return message
+
+
+def send_part(
+    sock, path="model/rank-00000-part-000.safetensors", size=4096, seals=fcntl.F_SEAL_SHRINK
+):
+    with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "wb") as memory:
+        memory.truncate(4096)
+        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
+        shard = msgspec.msgpack.encode(Shard(path, size, 4096, 4096, []))
+        protocol.send(sock, protocol.Part(0, 0, 0, shard), [memory.fileno()])
+
+
+MISBEHAVIOUR = {
+    "garbage": (lambda sock: sock.send(b"i\xc1garbage"), protocol.Refused, "malformed"),
+    "oversized": (lambda sock: sock.send(b"i" * 10_000), protocol.Refused, "too large"),
+    "unsealed": (lambda sock: send_part(sock, seals=0), protocol.Refused, "not sealed"),
+    "short": (lambda sock: send_part(sock, size=1 << 20), protocol.Failed, "shorter"),
+    "escaping": (lambda sock: send_part(sock, path="../../x"), protocol.Failed, "misnamed"),
+}
+
+
+@pytest.mark.parametrize("case", MISBEHAVIOUR)
+def test_a_misbehaving_client_costs_only_itself(root, daemon, case):
+    misbehave, answer, reason = MISBEHAVIOUR[case]
+    with Client(root, socket=daemon.socket) as client, greet(daemon, root) as sock:
+        misbehave(sock)
+        assert reason in hear(sock, answer).reason
+        client.save_async(1, {"x": 1})
+    assert len(checkpoints(root)) == 1
+
+
+def test_another_protocol_version_is_refused(root, daemon):
+    with greet(daemon, root, version=protocol.VERSION + 1) as sock:
+        assert "same installation" in hear(sock, protocol.Refused).reason
+
+
+def test_a_save_that_its_rank_left_half_handed_over_is_aborted_and_removed(root, daemon):
+    with greet(daemon, root) as sock:
+        send_part(sock)
+        hear(sock, protocol.Released)
+    wait_until(lambda: not os.listdir(root / ".ckptd" / "saves"))
+    [outcome] = Path(root, ".ckptd", "outcomes").iterdir()
+    assert "rank 0 exited" in outcome.read_text()
+    assert checkpoints(root) == []
