@@ -54,7 +54,7 @@ class Hello(Message):
 class Part(Message):
     """One shard, in the memfd that comes with this message. The daemon owns it until Released.
 
-    A shard that an earlier daemon made durable comes with its `sums` and no memfd.
+    It has `sums` if it has been hashed already, and no memfd if an earlier daemon made it durable.
     """
 
     counter: Count

@@ -90,26 +90,29 @@ class Job:
         try:
             if not self._stopped:
                 shard = await asyncio.to_thread(_shard_decoder.decode, part.shard)
-                sums = part.sums if memory is None else await self._hash_and_write(shard, memory)
-                shard.sums = sums or b""
-                self._shards[part.number] = shard
+                shard.sums = part.sums or b""
+                if memory is not None:
+                    await self._hash_and_write(shard, memory)
+                self._shards[part.number], sums = shard, shard.sums
         except Exception as error:
             await self._fail(error)
         if memory is not None:
             self._send(protocol.Released(part.counter, part.number, sums))
 
-    async def _hash_and_write(self, shard: Shard, memory: memoryview) -> bytes:
+    async def _hash_and_write(self, shard: Shard, memory: memoryview) -> None:
         pages = memory[: aligned(shard.size)]
         if len(pages) < aligned(shard.size) or (shard.path and not is_shard_path(shard.path)):
             raise SaveError(f"the part {shard.path!r} is shorter than it claims, or misnamed")
         loop = asyncio.get_running_loop()
-        hashing = loop.run_in_executor(self._workers.hashing, shard.compute_sums, pages)
+        hashing = loop.run_in_executor(
+            self._workers.hashing, lambda: shard.sums or shard.compute_sums(pages)
+        )
         try:
             if shard.path:
                 await loop.run_in_executor(self._workers.writing, self._write_shard, shard, pages)
         finally:
             await asyncio.wait([hashing])
-        return hashing.result()
+        shard.sums = hashing.result()
 
     def _write_shard(self, shard: Shard, pages: memoryview) -> None:
         self._on_progress()

@@ -83,8 +83,8 @@ class Session:
     def _handle(self, message: protocol.Message, fds: list[int]) -> None:
         match message:
             case protocol.Part():
-                if len(fds) != (message.sums is None):
-                    raise ProtocolError("a part needs either one descriptor or its checksums")
+                if not fds and message.sums is None:
+                    raise ProtocolError("a part came with neither a descriptor nor checksums")
                 memory = self._mappings.view(message.buffer, fds[0]) if fds else None
                 self._job(message.counter).take(message, memory)
             case protocol.Seal() | protocol.Abandon():

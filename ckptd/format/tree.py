@@ -18,7 +18,7 @@ from ckptd.errors import CorruptError
 Node = Any
 
 DICT, LIST, TENSOR, TIE = "dict", "list", "tensor", "tie"
-# [MODULE, dict, dict of metadata by prefix (default: version 1), names of buffers]
+# [MODULE, dict, dict of versions (or whole metadata) by prefix, names of buffers]
 MODULE = "module"
 # [OPTIMIZER, dict, {name of a parameter: [its shape, its dotted key in the state or None]}]
 OPTIMIZER = "optimizer"

@@ -2,10 +2,8 @@
 megabytes at a time, so the three overlap and memory stays bounded.
 """
 
-import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -16,6 +14,7 @@ from ckptd.format.geometry import Box, Shape, extent, row_major_strides, split
 from ckptd.format.image import ALIGNMENT, aligned
 from ckptd_client.staging import cuda
 from ckptd_client.staging.buffer import Buffer
+from ckptd_client.staging.threads import map_in_threads
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.tensors import carrier, view_of
 
@@ -51,7 +50,7 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
         is_common = fill.is_common or fill.box.size[1:] != fill.source.piece.size[1:]
         by_file[fill.source.shard.path, has_neighbours and is_common].extend(_slabs(fill))
         gpu = gpu or cuda.gpu_for(fill.target.device)
-    runs = deque((run, cached) for (_, cached), slabs in by_file.items() for run in _runs(slabs))
+    runs = [(run, cached) for (_, cached), slabs in by_file.items() for run in _runs(slabs)]
     if not runs:
         return
     for device in {fill.target.device for fill in fills} if gpu else ():
@@ -60,34 +59,24 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
             each.follow_compute()
             each.wait(each.mark())
     capacity = aligned(max(_span(run) for run, _ in runs)) + ALIGNMENT
-    stop = threading.Event()
+    buffers: list[Buffer] = []
 
-    def work() -> None:
-        buffer = Buffer(capacity, gpu)
+    def fetch(task: tuple[list[_Slab], bool]) -> None:
+        run, cached = task
+        buffer = buffers.pop()
         try:
+            origin = reader.read([slab.blocks for slab in run], buffer.bytes, cached=cached)
             with torch.inference_mode():
-                while not stop.is_set():
-                    try:
-                        run, cached = runs.popleft()
-                    except IndexError:
-                        break
-                    _copy(
-                        run,
-                        buffer,
-                        reader.read([s.blocks for s in run], buffer.bytes, cached=cached),
-                    )
-        except BaseException:
-            stop.set()
-            raise
+                _copy(run, buffer, origin)
         finally:
-            buffer.close()
+            buffers.append(buffer)
 
-    with ThreadPoolExecutor(_THREADS) as threads:
-        try:
-            for worker in [threads.submit(work) for _ in range(min(_THREADS, len(runs)))]:
-                worker.result()
-        finally:
-            stop.set()
+    try:
+        buffers.extend(Buffer(capacity, gpu) for _ in range(min(_THREADS, len(runs))))
+        map_in_threads(fetch, runs, len(buffers))
+    finally:
+        for buffer in buffers:
+            buffer.close()
 
 
 def _slabs(fill: Fill) -> Iterator[_Slab]:
@@ -136,7 +125,6 @@ def _span(run: list[_Slab]) -> int:
 
 def _copy(run: list[_Slab], buffer: Buffer, origin: int) -> None:
     typed: dict[torch.dtype, torch.Tensor] = {}
-    targets, sources = [], []
     for blocks, start, strides, target in run:
         dtype = TORCH_DTYPES[blocks.source.piece.dtype]
         if dtype == target.dtype and carrier(dtype) != dtype:
@@ -144,8 +132,5 @@ def _copy(run: list[_Slab], buffer: Buffer, origin: int) -> None:
             target = target.view(dtype)
         if dtype not in typed:
             typed[dtype] = buffer.tensor.view(dtype)
-        targets.append(target)
-        sources.append(
-            typed[dtype].as_strided(target.shape, strides, (start - origin) // dtype.itemsize)
-        )
-    torch._foreach_copy_(targets, sources)
+        first = (start - origin) // dtype.itemsize
+        target.copy_(typed[dtype].as_strided(target.shape, strides, first))

@@ -13,11 +13,11 @@ from ckptd_client.loading.optimizers import match_optimizers
 from ckptd_client.loading.report import Finding, MisfitError
 from ckptd_client.loading.saved import DIFFERS, Label, Rename, Saved
 from ckptd_client.loading.targets import Targets
-from ckptd_client.loading.values import build
+from ckptd_client.loading.values import module_metadata
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.flatten import label_of
 from ckptd_client.state.modules import Entry, as_modules, loads_plainly, survey
-from ckptd_client.state.objects import accessors
+from ckptd_client.state.objects import accessors, is_stateful_loader
 from ckptd_client.state.optimizers import Owner, as_optimizers, is_standard
 from ckptd_client.state.rng import RNG
 from ckptd_client.state.tensors import UnsupportedError
@@ -36,6 +36,8 @@ class Matcher:
         self._is_same_world = is_same_world
         self._owners: dict[int, Owner] = {}
         self._later: list[Callable[[], None]] = []
+        # Generators are restored after everything that might draw from them as it loads.
+        self._last: list[Finish] = []
 
     def match_state(self, state: MutableMapping[str, Any], saved: Saved) -> Finish:
         has_bare_tensors = any(
@@ -44,7 +46,7 @@ class Matcher:
         finish = self._container(state, saved, (), report_unwanted=has_bare_tensors)
         for match in self._later:
             match()
-        return finish
+        return lambda: [finish(), *(restore() for restore in self._last)]
 
     def _match(
         self, live: Any, saved: Saved, key: Key, entry: Entry | None = None
@@ -85,7 +87,11 @@ class Matcher:
         if state := accessors(live):
 
             def match_object() -> Finish:
-                value = self._targets.rebuild(saved.pick(), state.get())
+                # Asking a fresh loader for its state would start its workers.
+                template = None if is_stateful_loader(live) else state.get()
+                value = self._targets.rebuild(saved.pick(), template)
+                if isinstance(live, RNG):
+                    return lambda: self._last.append(lambda: state.set(value()))
                 return lambda: state.set(value())
 
             return self._postpone(live, key, match_object)
@@ -178,7 +184,7 @@ def _restore_versions(state: dict[str, Any], prefixes: dict[str, str], saved: Sa
     """Let each submodule see the version and metadata that it was saved with."""
     for version in reversed(saved.versions()) if saved else ():
         if module := tree.wrapper(version.node, tree.MODULE):
-            metadata = build(module[2], (), {})
+            metadata = module_metadata(module)
             for raw, prefix in prefixes.items():
                 if prefix in metadata:
                     vars(state)["_metadata"][raw] = metadata[prefix]

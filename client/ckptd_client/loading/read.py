@@ -1,7 +1,7 @@
 """Reading a checkpoint with no live state to guide it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptd.catalog.listing import find
@@ -22,11 +22,14 @@ from ckptd_client.state.optimizers import GROUPS, STATE
 Build = Callable[[], Any]
 
 
-def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, Any]:
+def read(
+    path: str | os.PathLike[str], *, rank: int | None = None, items: Iterable[str] | None = None
+) -> dict[str, Any]:
     """All of a checkpoint, or of a root's latest, as whole CPU tensors and values.
 
     Objects come back as their state dicts. With `rank`, the state is as that rank saved it.
-    Without, it is that of all ranks together, and a MismatchError if they differ.
+    Without, it is that of all ranks together, and a MismatchError if they differ. `items` names
+    the only ones to read.
     """
     reader = Reader(find(Storage(path)))
     world_size = reader.manifest.world_size
@@ -34,16 +37,20 @@ def read(path: str | os.PathLike[str], *, rank: int | None = None) -> dict[str, 
         raise NotFoundError(f"{reader.path} has no rank {rank}: it was saved by {world_size}.")
     walk = _Walk(reader)
     root = Root(reader, 0 if world_size == 1 else rank)
-    items = {}
-    for name in root.all_labels():
+    found = {}
+    for name in dict.fromkeys(root.all_labels() if items is None else items):
         saved = root.child(name)
+        if not saved.exists():
+            raise NotFoundError(
+                f"{reader.path} has no {name!r}. It has {list(root.all_labels())[:20]}."
+            )
         if saved.own is None and tree.wrapper(saved.others()[0].node, tree.RNG):
             walk.targets.findings.append(Finding.at("note", (name,), "is left out; pass rank="))
         elif saved.own or rank is None:
-            items[str(name)] = walk.plan(saved, (name,))
+            found[str(name)] = walk.plan(saved, (name,))
     warn_of_notes(walk.targets.findings)
     run_fills(reader, walk.targets.fills, has_neighbours=False)
-    return {name: finish() for name, finish in items.items()}
+    return {name: finish() for name, finish in found.items()}
 
 
 class _Walk:
@@ -56,10 +63,7 @@ class _Walk:
         try:
             return self._plan(saved, key)
         except MisfitError as error:
-            raise MismatchError(
-                f"Cannot read {dotted(key)}: {error}."
-                + ("" if saved.own else " To see one rank's state, pass rank=.")
-            ) from None
+            raise _refusal(key, error, saved.own is not None) from None
 
     def _plan(self, saved: Saved, key: Key) -> Build:
         versions = saved.versions()
@@ -100,7 +104,10 @@ class _Walk:
         return lambda: build(version.node, version.key, tensors)
 
     def _tensor(self, version: Version) -> Any:
-        stored = self.targets.stored(version, any_rank=version.key in self._buffers)
+        try:
+            stored = self.targets.stored(version, any_rank=version.key in self._buffers)
+        except MisfitError as error:
+            raise _refusal(version.key, error, version.own_rank is not None) from None
         if stored.per_rank and version.own_rank is None:
             note = "differed between the ranks that saved it, and has the first rank's values"
             self.targets.findings.append(Finding.at("note", version.key, note))
@@ -108,6 +115,11 @@ class _Walk:
             self._tensors[stored.key] = new_tensor(stored, "cpu")
             self.targets.fill(self._tensors[stored.key], stored, version.key)
         return self._tensors[stored.key]
+
+
+def _refusal(key: Key, error: MisfitError, has_rank: bool) -> MismatchError:
+    advice = "leave it out with items=" if has_rank else "pass rank=, or leave it out with items="
+    return MismatchError(f"Cannot read {dotted(key)}: {error}. To read the rest, {advice}.")
 
 
 def _buffers_in(node: Node, key: Key) -> list[Key]:

@@ -58,5 +58,10 @@ def build(node: Node, key: Key, tensors: Mapping[Key, Any]) -> Any:
 
 def module_state(entries: dict[str, Any], module: Node) -> OrderedDict[str, Any]:
     state = OrderedDict(entries)
-    vars(state)["_metadata"] = OrderedDict(build(module[2], (), {}))
+    vars(state)["_metadata"] = module_metadata(module)
     return state
+
+
+def module_metadata(module: Node) -> OrderedDict[str, Any]:
+    saved = build(module[2], (), {}).items()
+    return OrderedDict((p, {"version": each} if type(each) is int else each) for p, each in saved)

@@ -15,6 +15,7 @@ from ckptd_client.link.link import Link
 from ckptd_client.ranks import Ranks
 from ckptd_client.saving.request import check_size, make_attachments, make_request
 from ckptd_client.saving.save import Save
+from ckptd_client.staging.snapshot import Staged
 from ckptd_client.staging.stager import Stager
 from ckptd_client.state.flatten import flatten
 
@@ -31,11 +32,12 @@ class _ToDaemon(NamedTuple):
     link: Link
     handover: Handover
 
-    def hand_over(
-        self, number: int, shard: bytes, buffer: int, fd: int, release: Callable[[], None]
-    ) -> None:
-        part = protocol.Part(self.handover.counter, number, buffer, shard)
-        self.link.lend(self.handover, part, fd, release)
+    def hand_over(self, staged: Staged, release: Callable[[], None]) -> None:
+        part, buffer = staged.part, staged.slot.buffer
+        message = protocol.Part(
+            self.handover.counter, part.number, buffer.id, part.shard, staged.sums
+        )
+        self.link.lend(self.handover, message, buffer.fd, release)
 
     def check(self) -> None:
         if self.handover.result:
@@ -47,9 +49,7 @@ class _Rehearsal(NamedTuple):
 
     link: Link
 
-    def hand_over(
-        self, number: int, shard: bytes, buffer: int, fd: int, release: Callable[[], None]
-    ) -> None:
+    def hand_over(self, staged: Staged, release: Callable[[], None]) -> None:
         release()
 
     def check(self) -> None:

@@ -5,7 +5,6 @@ import errno
 import fcntl
 import mmap
 import os
-import threading
 from contextlib import ExitStack, suppress
 from itertools import count
 from weakref import WeakSet
@@ -14,6 +13,7 @@ import torch
 
 from ckptd_client.staging.cuda import Gpu
 from ckptd_client.staging.host import cpus_near
+from ckptd_client.staging.threads import map_in_threads
 
 # Python's mmap keeps a second descriptor, holds the GIL in madvise, and unmaps in forked children.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -64,29 +64,17 @@ class Buffer:
 
 def _prefault(address: int, nbytes: int, cpus: set[int]) -> None:
     """Touch every page from `cpus`, which puts it on their NUMA node."""
-    starts = list(range(0, nbytes, _PREFAULT_BYTES))
-    failures: list[int] = []
 
-    def touch(starts: list[int]) -> None:
+    def touch(start: int) -> None:
         with suppress(OSError):
             os.sched_setaffinity(0, cpus)  # Of this thread alone.
-        for start in starts:
-            length = min(_PREFAULT_BYTES, nbytes - start)
-            if _libc.madvise(address + start, length, _MADV_POPULATE_WRITE):
-                if ctypes.get_errno() != errno.EINVAL:
-                    return failures.append(ctypes.get_errno())
-                ctypes.memset(address + start, 0, length)  # Before Linux 5.14, and on gVisor.
-        return None
+        length = min(_PREFAULT_BYTES, nbytes - start)
+        if _libc.madvise(address + start, length, _MADV_POPULATE_WRITE):
+            if ctypes.get_errno() != errno.EINVAL:
+                raise _os_error(ctypes.get_errno())
+            ctypes.memset(address + start, 0, length)  # Before Linux 5.14, and on gVisor.
 
-    # Plain threads, since an executor takes no work while the interpreter exits.
-    n = min(_PREFAULT_THREADS, len(cpus), len(starts))
-    threads = [threading.Thread(target=touch, args=(starts[i::n],)) for i in range(n)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if failures:
-        raise _os_error(failures[0])
+    map_in_threads(touch, range(0, nbytes, _PREFAULT_BYTES), min(_PREFAULT_THREADS, len(cpus)))
 
 
 def _os_error(code: int) -> OSError:

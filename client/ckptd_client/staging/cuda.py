@@ -1,14 +1,16 @@
 """Every call that staging makes into CUDA. The order of those calls is decided in snapshot.py."""
 
 import logging
-import threading
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from ckptd_client.staging.threads import map_in_threads
+
 _log = logging.getLogger("ckptd")
+_PORTABLE = 1
 
 
 class Memory(NamedTuple):
@@ -74,22 +76,18 @@ class Gpu:
 
     def pin(self, address: int, nbytes: int) -> bool:
         """Register host memory. If that fails, copies into it are slower but no less right."""
-        codes = []
 
-        def register() -> None:
+        def register(flags: int) -> int:
             torch.cuda.set_device(self._device)
-            portable = 1
-            codes.append(int(torch.cuda.cudart().cudaHostRegister(address, nbytes, portable)))
+            return int(torch.cuda.cudart().cudaHostRegister(address, nbytes, flags))
 
         # A failure stays as its thread's last error, for that thread's next kernel to raise.
-        thread = threading.Thread(target=register)
-        thread.start()
-        thread.join()
-        if codes != [0]:
+        [code] = map_in_threads(register, [_PORTABLE], threads=1)
+        if code:
             _log.warning(
-                "Could not pin %d bytes (CUDA error %s), so copies are slower.", nbytes, codes
+                "Could not pin %d bytes (CUDA error %d), so saves are slower.", nbytes, code
             )
-        return codes == [0]
+        return not code
 
     def unpin(self, address: int) -> None:
         with torch.cuda.device(self._device):

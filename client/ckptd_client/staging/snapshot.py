@@ -10,7 +10,8 @@ tensors until they have been read:
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ import torch
 from ckptd.format.geometry import Box, split
 from ckptd_client.staging import cuda
 from ckptd_client.staging.cuda import Gpu
+from ckptd_client.staging.hashing import copy_and_hash, pays_to_hash
 from ckptd_client.staging.plan import Part
 from ckptd_client.staging.pool import Pool, Slot
 from ckptd_client.staging.scratch import Scratch
@@ -32,9 +34,18 @@ _SMALL_PER_CHUNK = 128
 Tensors = list[torch.Tensor]
 
 
+@dataclass
+class Staged:
+    part: Part
+    slot: Slot
+    # If set, the slot is filled only once this event has happened.
+    event: Any = None
+    sums: bytes | None = None
+
+
 class Sink(Protocol):
-    def hand_over(self, number: int, shard: bytes, buffer: int, fd: int, release: Any) -> None:
-        """Take a staged part, and call `release()` when its memory may be used again."""
+    def hand_over(self, staged: Staged, release: Callable[[], None]) -> None:
+        """Take a part, and call `release` when its memory may be used again."""
 
     def check(self) -> None:
         """Raise if the save has failed."""
@@ -50,8 +61,7 @@ class Snapshot:
         self._tensors = tensors
         self._pool = pool
         self._sink = sink
-        # Slots that are filled, or will be at their event, and are not yet handed over.
-        self._filled: list[tuple[Part, Slot, Any]] = []
+        self._filled: list[Staged] = []
         self._deferred: dict[Part, list[Tensors]] = {}
         self._deferred_read = threading.Event()
         self._captured: dict[Gpu, Any] = {}
@@ -87,14 +97,14 @@ class Snapshot:
         for gpu, event in self._captured.items():
             gpu.wait(event)  # Asleep, where a blocking copy would spin.
         for part, sources in self._deferred.items():
-            slot = self._acquire(part)
+            slot = self._acquire(part).slot
             for targets, batch in zip(slot.views, sources, strict=True):
                 self._copy_behind_training(part, targets, batch)
         self._deferred_read.set()
         self._hand_over()
         for part, scratch in self.scratch.items():
             data = slice(len(part.header), part.size)
-            target = self._acquire(part).buffer.tensor[data]
+            target = self._acquire(part).slot.buffer.tensor[data]
             self._copy_behind_training(part, [target], [scratch.image[data]])
             scratch.give_back()
             self._hand_over()
@@ -112,8 +122,8 @@ class Snapshot:
                 gpu.wait(gpu.mark())
             for scratch in self.scratch.values():
                 scratch.give_back()
-            for _, slot, _ in self._filled:
-                self._pool.release(slot)
+            for staged in self._filled:
+                self._pool.release(staged.slot)
         finally:
             self._filled, self._tensors, self._deferred, self._captured = [], [], {}, {}
             self._deferred_read.set()
@@ -124,18 +134,20 @@ class Snapshot:
     def _capture(self, *, deferred: bool) -> None:
         for part, scratch in self.scratch.items():
             if part.deferred == deferred:
-                self._queue(part, scratch.views or [])
+                self._queue(part, scratch.views or [], self._sources(part))
 
     def _copy_straight(self, part: Part) -> None:
-        slot = self._acquire(part)
-        self._queue(part, slot.views)
-        if gpu := self._gpu_of[part]:
-            self._filled[-1] = (part, slot, gpu.mark())
+        staged, sources, gpu = self._acquire(part), self._sources(part), self._gpu_of[part]
+        if not self.gpus and pays_to_hash(part, sources):
+            staged.sums = copy_and_hash(part, staged.slot, sources)
+        else:
+            self._queue(part, staged.slot.views, sources)
+            staged.event = gpu and gpu.mark()
 
-    def _queue(self, part: Part, views: list[Tensors]) -> None:
+    def _queue(self, part: Part, views: list[Tensors], sources: list[Tensors]) -> None:
         gpu = self._gpu_of[part]
-        for targets, sources in zip(views, self._sources(part), strict=True):
-            (gpu.copy if gpu else torch._foreach_copy_)(targets, sources)
+        for targets, batch in zip(views, sources, strict=True):
+            (gpu.copy if gpu else torch._foreach_copy_)(targets, batch)
 
     def _copy_behind_training(self, part: Part, targets: Tensors, sources: Tensors) -> None:
         gpu = self._gpu_of[part]
@@ -151,21 +163,20 @@ class Snapshot:
         if large:
             gpu.copy_in_turn(*(list(_chunks(side)) for side in zip(*large, strict=True)))
 
-    def _acquire(self, part: Part) -> Slot:
+    def _acquire(self, part: Part) -> Staged:
         self._sink.check()
         slot = self._pool.acquire(part, before_waiting=self._hand_over)
-        self._filled.append((part, slot, None))
-        return slot
+        self._filled.append(Staged(part, slot))
+        return self._filled[-1]
 
     def _hand_over(self) -> None:
         self._sink.check()
         while self._filled:
-            part, slot, event = self._filled[0]
-            if event and (gpu := self._gpu_of[part]):
-                gpu.wait(event)
+            staged = self._filled[0]
+            if staged.event and (gpu := self._gpu_of[staged.part]):
+                gpu.wait(staged.event)
             del self._filled[0]
-            release = partial(self._pool.release, slot)
-            self._sink.hand_over(part.number, part.shard, slot.buffer.id, slot.buffer.fd, release)
+            self._sink.hand_over(staged, partial(self._pool.release, staged.slot))
 
 
 def _chunks(tensors: tuple[torch.Tensor, ...]) -> Iterator[torch.Tensor]:

@@ -1,7 +1,8 @@
 """The walk over a state that gives its trees, encoded, and a flat list of its tensors."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ckptd_client.ranks import Ranks, Replicas, members_of
 from ckptd_client.state import codecs, optimizers
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.modules import as_modules, survey
-from ckptd_client.state.objects import accessors
+from ckptd_client.state.objects import accessors, is_stateful_loader
 from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Owner, Unwrapped
 from ckptd_client.state.rng import RNG
 from ckptd_client.state.tensors import PLAIN, UnsupportedError, is_dtensor, localize, same_view
@@ -60,7 +61,7 @@ def flatten(state: Mapping[str, Any], ranks: Ranks, overlap: bool) -> Flat:
         node = walk.node(value, (name,), COPY)
         is_bare = tree.tag_of(tree.peel(node)) not in (tree.DICT, tree.LIST)
         (bare if is_bare else items)[name] = node
-    walk.finish_optimizers()
+    walk.finish()
     if bare:
         items[BARE] = [tree.DICT, list(bare), list(bare.values())]
     encoded = {name: tree.encode_tree(node) for name, node in items.items()}
@@ -90,7 +91,7 @@ class _Walk:
         self._more_at: dict[int, list[int]] = {}
         self._sharded: dict[tuple[object, int], tuple[Key, object]] = {}
         self._owners: dict[int, Owner] = {}
-        self._optimizers: list[tuple[Node, list[Unwrapped], list[Any], Key, Holding]] = []
+        self._postponed: list[tuple[Node, Callable[[], list[Node]]]] = []
 
     def node(self, value: Any, key: Key, holding: Holding, deferred: bool = False) -> Node:
         kind = type(value)
@@ -111,10 +112,16 @@ class _Walk:
         except UnsupportedError as error:
             raise _refusal(key, str(error)) from None
 
-    def finish_optimizers(self) -> None:
-        """Optimizers come last, when every parameter's module has been seen."""
-        for node, parts, states, key, holding in self._optimizers:
-            node[1:] = self._optimizer(parts, states, key, holding)
+    def finish(self) -> None:
+        for node, walk in self._postponed:
+            node[1:] = walk()
+
+    def _postpone(self, tag: str, walk: Callable[[], list[Node]]) -> Node:
+        """Optimizers wait until every parameter's module has been seen, and generators until
+        every state_dict() that might draw from them has run.
+        """
+        self._postponed.append(([tag, [tree.DICT, [], []]], walk))
+        return self._postponed[-1][0]
 
     def _other(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
         kind = type(value)
@@ -126,13 +133,12 @@ class _Walk:
             parts = optimizers.as_optimizers(value)
             states = [part.state_dict() for part in parts]
             if parts and all(map(optimizers.is_standard, states)):
-                node = [tree.OPTIMIZER, [tree.DICT, [], []]]
-                self._optimizers.append((node, parts, states, key, holding))
-                return node
+                walk = partial(self._optimizer, parts, states, key, holding)
+                return self._postpone(tree.OPTIMIZER, walk)
         if kind is list:
             return [tree.LIST, self._elements(value, key, holding, deferred)]
         if kind is OrderedDict and hasattr(value, "_metadata"):
-            versions = self._dict(value._metadata, key, COPY, False)
+            versions = self._versions(value._metadata, key)
             return [tree.MODULE, self._dict(value, key, holding, deferred), versions, []]
         if codec := codecs.BY_TYPE.get(kind):
             try:
@@ -147,9 +153,13 @@ class _Walk:
         if isinstance(value, Replicated):
             members = None if value.group is None else members_of(value.group)
             return self.node(value.value, key, self._replicated(members, COPY), deferred)
+        if isinstance(value, RNG):
+            return self._postpone(tree.RNG, lambda: [self.node(value.state_dict(), key, holding)])
+        if holding is COPY and is_stateful_loader(value):
+            # Equal positions on all ranks would still mean other data in another world.
+            return self.node(PerRank(value), key, holding)
         if live := accessors(value):
-            tag = tree.RNG if isinstance(value, RNG) else tree.OBJECT
-            return [tag, self.node(live.get(), key, holding)]
+            return [tree.OBJECT, self.node(live.get(), key, holding)]
         raise UnsupportedError(
             f"ckptd has no codec for {kind.__module__}.{kind.__qualname__}. Convert it to plain "
             "values, give it state_dict and load_state_dict, or call register_codec"
@@ -242,14 +252,17 @@ class _Walk:
             for prefix, metadata in getattr(state, "_metadata", {}).items():
                 versions[found.prefixes.get(prefix, prefix)] = metadata
         _check_distinct(names, key)
-        # Version 1 is every module's default, and the bulk of the table.
-        versions = {prefix: found for prefix, found in versions.items() if found != {"version": 1}}
-        return [
-            tree.MODULE,
-            [tree.DICT, names, nodes],
-            self._dict(versions, key, COPY, False),
-            buffers,
+        return [tree.MODULE, [tree.DICT, names, nodes], self._versions(versions, key), buffers]
+
+    def _versions(self, metadata: dict[str, Any], key: Key) -> Node:
+        """A module's metadata is nearly always a version alone, which then stands for it."""
+        nodes = [
+            each["version"]
+            if len(each) == 1 and type(each.get("version")) is int
+            else self.node(dict(each), key, COPY)
+            for each in metadata.values()
         ]
+        return [tree.DICT, list(metadata), nodes]
 
     def _optimizer(
         self, parts: list[Unwrapped], states: list[Any], key: Key, holding: Holding

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,26 @@ def accessors(value: Any) -> Accessors | None:
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return Accessors(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if is_stateful_loader(value):
+        return Accessors(value.state_dict, partial(_resume_loader, value))
     if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
         return Accessors(value.state_dict, value.load_state_dict)
     return None
+
+
+def is_stateful_loader(value: object) -> bool:
+    return any(kind.__name__ == "StatefulDataLoader" for kind in type(value).__mro__)
+
+
+def _resume_loader(loader: Any, state: dict[str, Any]) -> None:
+    """A resumed loader makes a new iterator, which draws a seed from torch's global generator.
+    The uninterrupted run made no such draw, so this one must not count.
+    """
+
+    def get_iterator() -> Any:
+        del loader._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            return loader._get_iterator()
+
+    loader.load_state_dict(state)
+    loader._get_iterator = get_iterator

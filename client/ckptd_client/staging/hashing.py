@@ -1,0 +1,56 @@
+"""Hashing CPU tensors during their copy, on hosts with few cores.
+
+There the daemon's hashing would take its cores from training, and read all the memory again. The
+copy mostly waits for memory, so hashing each block while it is in the cache is close to free. With
+more cores, torch's own copy is the faster, and the daemon has cores to spare.
+"""
+
+import ctypes
+import os
+
+import torch
+
+from ckptd.format.checksums import BLOCK_BYTES, block_sums
+from ckptd_client.staging.plan import Part
+from ckptd_client.staging.pool import Slot
+from ckptd_client.staging.threads import map_in_threads
+
+_FEW_CORES = 4
+_TASK_BYTES = 8 * BLOCK_BYTES
+_SMALLEST_PART_BYTES = 16 << 20
+
+
+def pays_to_hash(part: Part, sources: list[list[torch.Tensor]]) -> bool:
+    return (
+        part.device.type == "cpu"
+        and part.size >= max(_SMALLEST_PART_BYTES, BLOCK_BYTES * sum(map(len, sources)))
+        and len(os.sched_getaffinity(0)) <= _FEW_CORES
+        and all(t.is_contiguous() and not (t.is_conj() or t.is_neg()) for b in sources for t in b)
+    )
+
+
+def copy_and_hash(part: Part, slot: Slot, sources: list[list[torch.Tensor]]) -> bytes:
+    """Return the part's checksums, just as the daemon would compute them."""
+    image, base = slot.buffer.bytes, slot.buffer.tensor.data_ptr()
+    tasks = sorted(
+        (
+            target.data_ptr() - base + at,
+            source.data_ptr() + at,
+            min(_TASK_BYTES, target.nbytes - at),
+        )
+        for targets, batch in zip(slot.views, sources, strict=True)
+        for target, source in zip(targets, batch, strict=True)
+        for at in range(0, target.nbytes, _TASK_BYTES)
+    )
+
+    def run(task: tuple[int, int, int]) -> bytes:
+        start, source, nbytes = task
+        sums = []
+        for at in range(0, nbytes, BLOCK_BYTES):
+            block = image[start + at : start + min(at + BLOCK_BYTES, nbytes)]
+            ctypes.memmove(base + start + at, source + at, len(block))
+            sums.append(block_sums(block, BLOCK_BYTES))
+        return b"".join(sums)
+
+    sums = map_in_threads(run, tasks, torch.get_num_threads())
+    return b"".join([block_sums(memoryview(part.header), BLOCK_BYTES), *sums])
