@@ -1,12 +1,14 @@
 """A checkpoint holds the state as it was at the call, whatever happens next."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 from ckptd_client import Client, checkpoints, load, read
+from ckptd_client.staging import hashing
 from ckptd_client.staging.snapshot import Snapshot
 from support.states import assert_same, frozen, train, training_state
 from support.worlds import run_script
@@ -83,8 +85,6 @@ def assert_each_holds_its_step(root, steps):
 
 
 def test_later_saves_wait_for_memory_and_none_is_skipped(root, start_daemon):
-    from concurrent.futures import ThreadPoolExecutor
-
     daemon = start_daemon("HeldOptimizer")
     daemon.switch.touch()
     weight = torch.zeros(100_000)
@@ -178,3 +178,22 @@ def test_a_save_may_be_made_in_inference_mode_and_the_next_outside(root):
         train(state)
         client.save_async(2, state)
     assert_same(read(root)["model"], state["model"].state_dict())
+
+
+@pytest.mark.parametrize("cores", [2, 64])
+def test_checksums_are_the_same_whoever_computes_them(root, monkeypatch, cores):
+    calls = []
+    monkeypatch.setattr(hashing.os, "sched_getaffinity", lambda _: set(range(cores)))
+    monkeypatch.setattr(
+        "ckptd_client.staging.snapshot.copy_and_hash",
+        lambda *args: calls.append(args) or hashing.copy_and_hash(*args),
+    )
+    sizes = [5_000_001, 0, 3, 65_536, 700_000]
+    state = {str(n): torch.randn(size) for n, size in enumerate(sizes)}
+    state.update(
+        whole=torch.arange(99, dtype=torch.int32), last=torch.ones(9), odd=torch.ones(7).half()
+    )
+    with Client(root) as client:
+        client.save_async(1, state)
+    assert len(calls) == (cores == 2)
+    assert_same(read(root), state)
