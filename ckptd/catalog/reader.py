@@ -86,15 +86,19 @@ class Reader:
         boxes = [(rank, piece.offset, piece.size) for piece in pieces]
         return Stored(key, pieces[0].dtype, pieces[0].shape, True, boxes) if pieces else None
 
+    def locate(self, key: Key, rank: int, offset: Shape, size: Shape) -> Located:
+        for located in self._pieces_of(rank).get(key, ()):
+            if located.piece.offset == offset and located.piece.size == size:
+                return located
+        raise CorruptError(f"{self.path / index_path(rank)} lacks a piece of {dotted(key)}")
+
     def overlaps(self, stored: Stored, wanted: Box) -> list[tuple[Located, Box]]:
         """The pieces that hold any of `wanted`, each with the part that it holds."""
-        found = []
-        for rank, offset, size in stored.boxes:
-            if common := wanted.intersect(Box(offset, size)):
-                for located in self._pieces_of(rank).get(stored.key, ()):
-                    if located.piece.offset == offset and located.piece.size == size:
-                        found.append((located, common))
-        return found
+        return [
+            (self.locate(stored.key, rank, offset, size), common)
+            for rank, offset, size in stored.boxes
+            if (common := wanted.intersect(Box(offset, size)))
+        ]
 
     def read(self, run: Sequence[Blocks], buffer: memoryview, *, cached: bool) -> int:
         """Fetch and verify blocks of one file. Return the file offset of the buffer's first byte.

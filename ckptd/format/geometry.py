@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -28,8 +29,6 @@ class Box(NamedTuple):
         )
 
     def intersect(self, other: "Box") -> "Box | None":
-        if self == other:
-            return self if self.volume else None
         offset = tuple(map(max, self.offset, other.offset))
         size = tuple(
             min(a + m, b + n) - start
@@ -48,6 +47,7 @@ class Box(NamedTuple):
         )
 
 
+@lru_cache(maxsize=4096)
 def row_major_strides(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):

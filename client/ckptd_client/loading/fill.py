@@ -2,8 +2,10 @@
 megabytes at a time, so the three overlap and memory stays bounded.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.tensors import carrier, view_of
 
 _THREADS = 4
+_MANY_SLABS = 64
 _RUN_BYTES = 8 << 20
 # Reading through a gap this small is cheaper than a second request.
 _GAP_BYTES = 16 << 10
@@ -60,13 +63,15 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
             each.wait(each.mark())
     capacity = aligned(max(_span(run) for run, _ in runs)) + ALIGNMENT
     buffers: list[Buffer] = []
+    one_at_a_time = threading.Lock()
 
     def fetch(task: tuple[list[_Slab], bool]) -> None:
         run, cached = task
         buffer = buffers.pop()
         try:
             origin = reader.read([slab.blocks for slab in run], buffer.bytes, cached=cached)
-            with torch.inference_mode():
+            # Threads that each make many tiny calls spend their time passing the GIL around.
+            with torch.inference_mode(), one_at_a_time if len(run) > _MANY_SLABS else nullcontext():
                 _copy(run, buffer, origin)
         finally:
             buffers.append(buffer)

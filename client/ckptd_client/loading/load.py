@@ -20,6 +20,7 @@ from ckptd_client.loading.strictness import Strict
 from ckptd_client.loading.targets import Targets
 from ckptd_client.ranks import Group, Ranks
 from ckptd_client.staging.steps import fence_all
+from ckptd_client.state.collector import collector_paused
 
 _log = logging.getLogger("ckptd")
 
@@ -59,6 +60,7 @@ def load_step(storage: Storage, step: int | None, state: State, options: Options
     return load_entry(options.ranks.first(lambda: find(storage, step)), state, options)
 
 
+@collector_paused()
 def load_entry(entry: Entry, state: State, options: Options) -> LoadReport:
     if not isinstance(state, MutableMapping):
         raise TypeError(f"state must be a dict such as {{'model': model}}, not {type(state)}.")

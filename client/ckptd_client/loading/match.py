@@ -44,9 +44,9 @@ class Matcher:
             isinstance(_undeclared(v), torch.Tensor | Sharded) for v in state.values()
         )
         finish = self._container(state, saved, (), report_unwanted=has_bare_tensors)
-        for match in self._later:
-            match()
-        return lambda: [finish(), *(restore() for restore in self._last)]
+        while self._later:  # Emptied, so that no cycle keeps replaced tensors alive.
+            self._later.pop(0)()
+        return lambda: [finish(), *(self._last.pop()() for _ in range(len(self._last)))]
 
     def _match(
         self, live: Any, saved: Saved, key: Key, entry: Entry | None = None

@@ -17,11 +17,13 @@ from ckptd_client.loading.report import Finding, MisfitError
 from ckptd_client.loading.saved import Root, Saved, Version, agreed
 from ckptd_client.loading.targets import Targets, new_tensor
 from ckptd_client.loading.values import build, module_state, tensor_nodes
+from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.optimizers import GROUPS, STATE
 
 Build = Callable[[], Any]
 
 
+@collector_paused()
 def read(
     path: str | os.PathLike[str], *, rank: int | None = None, items: Iterable[str] | None = None
 ) -> dict[str, Any]:

@@ -51,6 +51,24 @@ class Targets:
 
     def fill(self, live: Any, stored: Stored, key: Key) -> None:
         """Plan to read into a live tensor, DTensor or Sharded."""
+        if not self._fill_whole(live, stored):
+            self._fill_by_boxes(live, stored, key)
+        self.matched += 1
+
+    def _fill_whole(self, live: Any, stored: Stored) -> bool:
+        """The short way for the usual case: one piece, into a plain tensor that is just like it."""
+        if len(stored.boxes) != 1 or not _is_whole(live) or not self._is_reusable(live, stored):
+            return False
+        rank, offset, size = stored.boxes[0]
+        source = self.reader.locate(stored.key, rank, offset, size)
+        if size != stored.shape or not source.sums:
+            return False
+        box = Box(offset, size)
+        self._claims[live.data_ptr()] = [(live, stored, box)]
+        self.fills.append(Fill(source, box, live, not stored.per_rank))
+        return True
+
+    def _fill_by_boxes(self, live: Any, stored: Stored, key: Key) -> None:
         try:
             local = localize(live)
         except UnsupportedError as error:
@@ -67,7 +85,6 @@ class Targets:
             fill for at, tensor in local.pieces for fill in self._plan(local, at, tensor, stored)
         ]
         self.fills += fills
-        self.matched += 1
         if is_cast:
             self.findings.append(Finding.at("cast", key))
 
@@ -109,7 +126,7 @@ class Targets:
 
     def _is_reusable(self, live: torch.Tensor, stored: Stored) -> bool:
         return (
-            not torch.nn.parameter.is_lazy(live)
+            type(live) in PLAIN
             and (live.shape, live.dtype) == (stored.shape, TORCH_DTYPES[stored.dtype])
             and live.layout is torch.strided
             and not (live.is_meta or _is_broadcast(live) or live.data_ptr() in self._claims)

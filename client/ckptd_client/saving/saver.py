@@ -17,6 +17,7 @@ from ckptd_client.saving.request import check_size, make_attachments, make_reque
 from ckptd_client.saving.save import Save
 from ckptd_client.staging.snapshot import Staged
 from ckptd_client.staging.stager import Stager
+from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.flatten import flatten
 
 _log = logging.getLogger("ckptd")
@@ -79,6 +80,7 @@ class Saver:
             self._stager.begin(self._stager.plan(flat), flat, _Rehearsal(self._link))
             self._stager.finish()
 
+    @collector_paused()
     def save(
         self,
         step: int,

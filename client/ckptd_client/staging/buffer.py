@@ -21,7 +21,9 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE, _MAP_FIXED = 23, 25, 0x10
+_HUGE_PAGE_BYTES = 2 << 20
+HUGE = True
 _PREFAULT_BYTES = 16 << 20
 _PREFAULT_THREADS = 8
 
@@ -41,13 +43,7 @@ class Buffer:
             undo.callback(os.close, self.fd)
             os.ftruncate(self.fd, capacity)
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            access = mmap.PROT_READ | mmap.PROT_WRITE
-            address = _libc.mmap(None, capacity, access, mmap.MAP_SHARED, self.fd, 0)
-            if address == -1:
-                raise _os_error(ctypes.get_errno())
-            undo.callback(_libc.munmap, address, capacity)
-            for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
-                _libc.madvise(address, capacity, advice)
+            address = _map(self.fd, capacity, undo)
             # Before pinning, which would fault the pages on one thread, under a host-wide lock.
             _prefault(address, capacity, cpus_near(gpu.sysfs()) if gpu else os.sched_getaffinity(0))
             if gpu and gpu.pin(address, capacity):
@@ -62,6 +58,22 @@ class Buffer:
         self._undo.close()
 
 
+def _map(fd: int, nbytes: int, undo: ExitStack) -> int:
+    """Map at an address that huge pages can be used at."""
+    room = nbytes + _HUGE_PAGE_BYTES
+    start = _libc.mmap(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if start == -1:
+        raise _os_error(ctypes.get_errno())
+    undo.callback(_libc.munmap, start, room)
+    address: int = start + -start % _HUGE_PAGE_BYTES
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    if _libc.mmap(address, nbytes, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
+        raise _os_error(ctypes.get_errno())
+    for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
+        _libc.madvise(start, room, advice)
+    return address
+
+
 def _prefault(address: int, nbytes: int, cpus: set[int]) -> None:
     """Touch every page from `cpus`, which puts it on their NUMA node."""
 
@@ -69,6 +81,11 @@ def _prefault(address: int, nbytes: int, cpus: set[int]) -> None:
         with suppress(OSError):
             os.sched_setaffinity(0, cpus)  # Of this thread alone.
         length = min(_PREFAULT_BYTES, nbytes - start)
+        if HUGE:
+            huge = length - length % _HUGE_PAGE_BYTES
+            for at in range(0, huge, _HUGE_PAGE_BYTES):
+                ctypes.memset(address + start + at, 0, 1)
+            _libc.madvise(address + start, huge, _MADV_COLLAPSE)
         if _libc.madvise(address + start, length, _MADV_POPULATE_WRITE):
             if ctypes.get_errno() != errno.EINVAL:
                 raise _os_error(ctypes.get_errno())

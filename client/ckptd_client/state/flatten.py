@@ -95,7 +95,7 @@ class _Walk:
 
     def node(self, value: Any, key: Key, holding: Holding, deferred: bool = False) -> Node:
         kind = type(value)
-        if kind in PLAIN and not value.__dict__:
+        if kind in PLAIN and not hasattr(value, "global_offsets"):
             return self._whole(value, key, holding, deferred)
         if (
             kind in _ALWAYS_PLAIN
@@ -113,7 +113,8 @@ class _Walk:
             raise _refusal(key, str(error)) from None
 
     def finish(self) -> None:
-        for node, walk in self._postponed:
+        while self._postponed:  # Emptied, so that no cycle keeps tensors alive.
+            node, walk = self._postponed.pop(0)
             node[1:] = walk()
 
     def _postpone(self, tag: str, walk: Callable[[], list[Node]]) -> Node:
