@@ -57,7 +57,7 @@ def trial(system: System, number: int, result: Result) -> None:
     """Train from a save until it is durable, then for as many steps again without one."""
     training = system.training
     processes = family()
-    if system.kind == "peer":
+    if system.kind == "peer" or number == 0:
         warm_pages(2 * training.nbytes // dist.get_world_size())
     for _ in range(1 if training.device.type == "cpu" else 10):
         training.step()  # Absorbs what the last clean-up disturbed.

@@ -109,6 +109,8 @@ class DcpTuned(DcpDefault):
                 use_non_blocking_copy=self.on_gpu,
             )
         )
+        # torch 2.11 closes this after every save, which breaks the second. Later ones keep it.
+        self._stager._state_dict_stager.close = lambda: None
         self._planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
         self._staged: Future[None] | None = None
 

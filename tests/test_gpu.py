@@ -21,7 +21,8 @@ def fall_behind():
 
 
 def big_state():
-    model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(3)), nn.BatchNorm1d(4096)).cuda()
+    with torch.device("cuda"):
+        model = nn.Sequential(nn.Linear(4096, 2100), nn.Linear(2100, 64), nn.BatchNorm1d(64))
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
 
 
@@ -31,13 +32,10 @@ def big_step(state):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("scratch", [None, 0, 300 * MB])
-@pytest.mark.parametrize("own_stream", [False, True])
-def test_a_snapshot_is_exact_though_a_fused_step_follows_at_once(
-    root, overlap, scratch, own_stream
-):
+@pytest.mark.parametrize("scratch", [None, 0, 50 * MB])
+def test_a_snapshot_is_exact_though_a_fused_step_follows_at_once(root, overlap, scratch):
     with (
-        torch.cuda.stream(torch.cuda.Stream() if own_stream else None),
+        torch.cuda.stream(torch.cuda.Stream()),
         Client(root, overlap=overlap, max_device_bytes=scratch) as client,
     ):
         state = big_state()

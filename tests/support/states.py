@@ -51,7 +51,8 @@ def assert_same(found, expected, path="state"):
     """Equal in type and in every bit."""
     if isinstance(expected, torch.Tensor):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), path
-        assert bits(found) == bits(expected), path
+        is_equal = bits(found) == bits(expected)  # Apart, or pytest would diff megabytes.
+        assert is_equal, path
         return
     assert type(found) is type(expected), path
     if isinstance(expected, np.ndarray):
