@@ -106,7 +106,7 @@ def peak_resident_bytes() -> int:
 
 
 def trial(name: str, root: Path, state: State, device: torch.device) -> tuple[float, int]:
-    """Return the seconds that a load takes, and the host memory that it needs beyond its targets."""
+    """Return the seconds that a load takes, and the host memory it needs beyond its targets."""
     folder, loader = LOADERS[name]
     tensors = tensors_in(state_dicts(state))
     expected = tensors[-1].clone()

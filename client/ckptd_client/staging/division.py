@@ -8,7 +8,7 @@ from ckptd.format.checksums import digest
 from ckptd.format.geometry import Box, split
 from ckptd.format.index import Division
 from ckptd_client.ranks import Replicas
-from ckptd_client.state.flatten import Leaf
+from ckptd_client.state.leaves import Leaf
 
 # A tensor is cut between replicas only if it is large, both outright and against a rank's share.
 _SMALLEST_CUT_BYTES = 16 << 10

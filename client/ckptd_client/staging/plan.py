@@ -20,7 +20,8 @@ from ckptd.format.index import Division, Piece, Shard
 from ckptd.format.names import BARE, Key, dotted, item_folder, shard_path
 from ckptd_client.staging.division import divide
 from ckptd_client.state.codecs import dtype_name
-from ckptd_client.state.flatten import Flat, Leaf
+from ckptd_client.state.flatten import Flat
+from ckptd_client.state.leaves import Leaf
 from ckptd_client.state.tensors import carrier, view_of
 
 # Several files let several threads write. A tensor is cut only if it is over the hard limit.

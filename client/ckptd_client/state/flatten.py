@@ -9,38 +9,20 @@ import torch
 
 from ckptd.errors import SaveError
 from ckptd.format import tree
-from ckptd.format.geometry import Shape
-from ckptd.format.index import Spread
-from ckptd.format.names import BARE, Key, dotted
+from ckptd.format.names import BARE, Key
 from ckptd.format.tree import Node
-from ckptd_client.ranks import Ranks, Replicas, members_of
+from ckptd_client.ranks import Ranks, members_of
 from ckptd_client.state import codecs, optimizers
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
+from ckptd_client.state.leaves import COPY, OWN, Holding, Leaf, Leaves, refusal
 from ckptd_client.state.modules import as_modules, survey
 from ckptd_client.state.objects import accessors, is_stateful_loader
 from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Owner, Unwrapped
 from ckptd_client.state.rng import RNG
-from ckptd_client.state.tensors import PLAIN, UnsupportedError, is_dtensor, localize, same_view
+from ckptd_client.state.tensors import PLAIN, UnsupportedError, is_dtensor
 
-_ON_HOST, _ON_GPU = [tree.TENSOR], [tree.TENSOR, "cuda"]
 _ALWAYS_PLAIN = frozenset((type(None), bool, float, bytes))
 _INT64 = range(-(2**63), 2**63)
-
-
-class Holding(NamedTuple):
-    """How a local tensor relates to those of other ranks. With no `shape`, it is the whole."""
-
-    spread: Spread
-    replicas: Replicas | None = None
-    shape: Shape | None = None
-    offset: Shape | None = None
-
-
-COPY, OWN = Holding("copy"), Holding("own")
-
-# All that a plan depends on: key, dtype, local size, device, holding, and whether the copy may
-# wait for the next optimizer step. A bare tuple, since one is made for each tensor at each save.
-Leaf = tuple[Key, torch.dtype, torch.Size, torch.device, Holding, bool]
 
 
 class Flat(NamedTuple):
@@ -65,7 +47,7 @@ def flatten(state: Mapping[str, Any], ranks: Ranks, overlap: bool) -> Flat:
     if bare:
         items[BARE] = [tree.DICT, list(bare), list(bare.values())]
     encoded = {name: tree.encode_tree(node) for name, node in items.items()}
-    return Flat(encoded, walk.leaves, walk.tensors)
+    return Flat(encoded, walk.found.leaves, walk.found.tensors)
 
 
 def label_of(name: object, key: Key) -> str | int:
@@ -76,27 +58,22 @@ def label_of(name: object, key: Key) -> str | int:
 def _key_node(name: object, key: Key) -> Node:
     walk = _Walk(None, False)
     node = walk.node(name, key, COPY)
-    if walk.leaves or isinstance(name, torch.nn.Module):
-        raise _refusal(key, "it has tensors or modules for keys. Key it by name")
+    if walk.found.leaves or isinstance(name, torch.nn.Module):
+        raise refusal(key, "it has tensors or modules for keys. Key it by name")
     return node
 
 
 class _Walk:
     def __init__(self, ranks: Ranks | None, overlap: bool) -> None:
-        self.leaves: list[Leaf] = []
-        self.tensors: list[torch.Tensor] = []
-        self._ranks = ranks
+        self.found = Leaves(ranks)
         self._overlap = overlap
-        self._first_at: dict[int, int] = {}
-        self._more_at: dict[int, list[int]] = {}
-        self._sharded: dict[tuple[object, int], tuple[Key, object]] = {}
         self._owners: dict[int, Owner] = {}
         self._postponed: list[tuple[Node, Callable[[], list[Node]]]] = []
 
     def node(self, value: Any, key: Key, holding: Holding, deferred: bool = False) -> Node:
         kind = type(value)
         if kind in PLAIN and not hasattr(value, "global_offsets"):
-            return self._whole(value, key, holding, deferred)
+            return self.found.add_plain(value, key, holding, deferred)
         if (
             kind in _ALWAYS_PLAIN
             or (kind is int and value in _INT64)
@@ -104,13 +81,13 @@ class _Walk:
         ):
             return value
         if len(key) > tree.MAX_DEPTH:
-            raise _refusal(key[:5], f"it holds itself, or is over {tree.MAX_DEPTH} levels deep")
+            raise refusal(key[:5], f"it holds itself, or is over {tree.MAX_DEPTH} levels deep")
         try:
             if kind is dict:
                 return self._dict(value, key, holding, deferred)
             return self._other(value, key, holding, deferred)
         except UnsupportedError as error:
-            raise _refusal(key, str(error)) from None
+            raise refusal(key, str(error)) from None
 
     def finish(self) -> None:
         while self._postponed:  # Emptied, so that no cycle keeps tensors alive.
@@ -128,7 +105,7 @@ class _Walk:
         kind = type(value)
         if kind in (list, tuple) or kind not in codecs.BY_TYPE:
             if isinstance(value, torch.Tensor | Sharded):
-                return self._tensor(value, key, holding, deferred)
+                return self.found.add(value, key, holding, deferred)
             if modules := as_modules(value):
                 return self._modules(modules, key, holding)
             parts = optimizers.as_optimizers(value)
@@ -153,7 +130,7 @@ class _Walk:
             return [tree.PER_RANK, self.node(value.value, key, OWN, deferred)]
         if isinstance(value, Replicated):
             members = None if value.group is None else members_of(value.group)
-            return self.node(value.value, key, self._replicated(members, COPY), deferred)
+            return self.node(value.value, key, self.found.replicated(members, COPY), deferred)
         if isinstance(value, RNG):
             return self._postpone(tree.RNG, lambda: [self.node(value.state_dict(), key, holding)])
         if holding is COPY and is_stateful_loader(value):
@@ -189,53 +166,6 @@ class _Walk:
             return values.copy()
         return [self.node(child, (*key, n), holding, deferred) for n, child in enumerate(values)]
 
-    def _whole(self, tensor: torch.Tensor, key: Key, holding: Holding, deferred: bool) -> Node:
-        try:
-            address, size = tensor.data_ptr(), tensor.shape
-        except RuntimeError:
-            address, size = 0, torch.Size()
-        if not address:
-            try:
-                localize(tensor)  # Passes an empty tensor, and says what is wrong with any other.
-            except UnsupportedError as error:
-                raise _refusal(key, str(error)) from None
-        elif (first := self._first_at.setdefault(address, len(self.leaves))) != len(self.leaves):
-            sharers = self._more_at.setdefault(address, [first])
-            for number in sharers:
-                other, _, _, _, its_holding, _ = self.leaves[number]
-                same_use = _item_of(other) == _item_of(key) and its_holding == holding
-                if same_use and same_view(self.tensors[number], tensor):
-                    return [tree.TIE, other]
-            sharers.append(len(self.leaves))
-        self.leaves.append((key, tensor.dtype, size, tensor.device, holding, deferred))
-        self.tensors.append(tensor)
-        return _ON_GPU if tensor.is_cuda else _ON_HOST
-
-    def _tensor(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
-        local = localize(value)
-        if not local.is_sharded or (holding is OWN and len(local.pieces) == 1):
-            return self._whole(local.pieces[0][1], key, holding, deferred)
-        if holding is OWN:
-            raise UnsupportedError("only a single local tensor can be PerRank")
-        first, _ = self._sharded.setdefault((_item_of(key), id(value)), (key, value))
-        if first != key:
-            return [tree.TIE, first]
-        if is_dtensor(value):
-            holding = self._replicated(local.replicas, COPY)
-        for offset, piece in local.pieces:
-            spread: Spread = "share" if holding.replicas else "shard"
-            placed = Holding(spread, holding.replicas, local.shape, offset)
-            self.leaves.append((key, piece.dtype, piece.shape, piece.device, placed, deferred))
-            self.tensors.append(piece)
-        return _ON_GPU if any(piece.is_cuda for _, piece in local.pieces) else _ON_HOST
-
-    def _replicated(self, world_ranks: tuple[int, ...] | None, declared: Holding) -> Holding:
-        """What the user declared overrules what ckptd can see."""
-        if declared is not COPY or world_ranks == () or self._ranks is None:
-            return declared
-        replicas = self._ranks.replicas(world_ranks)
-        return Holding("share", replicas) if replicas else COPY
-
     def _modules(self, modules: list[torch.nn.Module], key: Key, holding: Holding) -> Node:
         names, nodes, buffers, versions = [], [], [], {}
         for module in modules:
@@ -243,7 +173,7 @@ class _Walk:
             replicas, held = None, holding
             for entry, value in zip(found.entries, state.values(), strict=True):
                 if entry.replicas is not replicas:
-                    replicas, held = entry.replicas, self._replicated(entry.replicas, holding)
+                    replicas, held = entry.replicas, self.found.replicated(entry.replicas, holding)
                 deferred = self._overlap and entry.waits_for_step
                 names.append(entry.name)
                 nodes.append(self.node(value, (*key, entry.name), held, deferred))
@@ -276,10 +206,10 @@ class _Walk:
         for part, state in zip(parts, states, strict=True):
             for position, values in state[STATE].items():
                 if type(position) is not int:
-                    raise _refusal(key, "it has state that belongs to none of its parameters")
+                    raise refusal(key, "it has state that belongs to none of its parameters")
                 name, owner = names[first + position], owners[first + position]
                 path = (*key, STATE, name)
-                held = self._replicated(
+                held = self.found.replicated(
                     owner.entry.replicas if owner and not part.zero else (), holding
                 )
                 if is_dtensor(parameters[first + position]):
@@ -303,10 +233,6 @@ def _is_local_part(value: object) -> bool:
     return type(value) is torch.Tensor and value.ndim > 0
 
 
-def _item_of(key: Key) -> object:
-    return key[0] if len(key) > 1 else BARE
-
-
 def _is_small_int(value: object) -> bool:
     return type(value) is int and value in _INT64
 
@@ -318,8 +244,4 @@ def _is_utf8(text: str) -> bool:
 def _check_distinct(names: list[Any], key: Key) -> None:
     if len(set(names)) != len(names):
         repeated = Counter(names).most_common(1)[0][0]
-        raise _refusal(key, f"it has two entries named {repeated!r}. Put each part in a dict")
-
-
-def _refusal(key: Key, reason: str) -> SaveError:
-    return SaveError(f"Cannot save {dotted(key)}: {reason}.")
+        raise refusal(key, f"it has two entries named {repeated!r}. Put each part in a dict")
