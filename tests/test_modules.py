@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from ckptd_client import MismatchError, SaveError, load, read
+from ckptd_client import CheckpointError, MismatchError, SaveError, load, read
 from support.states import assert_same, frozen, save, train, training_state
 from support.worlds import run_ranks
 
@@ -261,3 +261,71 @@ def test_factored_moments_are_sharded_like_their_parameter(root):
     save(root, {"model": model, "optimizer": optimizer})
     for name, found in run_ranks(2, _factored_moments, root)[0].items():
         assert_same(found, optimizer.state[model.weight][name])
+
+
+def test_a_scheduler_does_not_load_over_reordered_groups(root):
+    def state(order):
+        model = nn.Linear(2, 2)
+        groups = [{"params": [model.weight], "lr": 1.0}, {"params": [model.bias], "lr": 0.001}]
+        optimizer = torch.optim.SGD(groups[::order])
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+        return {"scheduler": scheduler, "model": model, "optimizer": optimizer}
+
+    save(root, state(1))
+    assert load(root, state(1), strict=False).mismatched == []
+    assert load(root, state(-1), strict=False).mismatched == ["scheduler"]
+
+
+def test_a_tensor_rate_is_filled_in_place_and_stays_shared(root):
+    def state(rate):
+        model = nn.Linear(2, 2)
+        groups = [{"params": [parameter]} for parameter in model.parameters()]
+        return {"model": model, "optimizer": torch.optim.AdamW(groups, lr=rate)}
+
+    save(root, state(torch.tensor(0.5)))
+    load(root, fresh := state(rate := torch.tensor(0.1)))
+    assert rate.item() == 0.5
+    assert all(group["lr"] is rate for group in fresh["optimizer"].param_groups)
+
+
+def _zero_by_position(rank, root):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def optimizer(is_zero, is_trained):
+        parameters = [nn.Parameter(torch.zeros(3)) for _ in range(4)]
+        made = torch.optim.Adam(parameters)
+        made = ZeroRedundancyOptimizer(parameters, torch.optim.Adam) if is_zero else made
+        for number, parameter in enumerate(parameters * is_trained):
+            parameter.grad = torch.full((3,), 10.0 * number)
+        made.step()
+        return made, parameters
+
+    for step, (saved_zero, loaded_zero) in enumerate([(False, True), (True, False), (True, True)]):
+        save(root, {"optimizer": optimizer(saved_zero, True)[0]}, step)
+        fresh, parameters = optimizer(loaded_zero, False)
+        load(root, {"optimizer": fresh})
+        state = getattr(fresh, "optim", fresh).state
+        found = {
+            n: round(state[p]["exp_avg"][0].item()) for n, p in enumerate(parameters) if p in state
+        }
+        assert len(found) == (2 if loaded_zero else 4)
+        assert list(found) == list(found.values())
+
+
+def test_positions_under_zero_are_those_of_the_whole_optimizer(root):
+    run_ranks(2, _zero_by_position, root)
+
+
+def test_another_class_earns_a_warning_and_its_failure_names_the_key(root, caplog):
+    train(state := with_optimizer(OPTIMIZERS["SGD"], 1))
+    save(root, state)
+    with pytest.raises(CheckpointError, match=r"optimizer did not accept .* partly loaded"):
+        load(root, with_optimizer(OPTIMIZERS["Adam"], 1))
+    assert "'optimizer' was saved from SGD, and is loaded into Adam" in caplog.text
+
+
+def test_integers_may_widen_but_never_wrap(root):
+    save(root, {name: torch.tensor(300, dtype=torch.int32) for name in "abc"})
+    dtypes = {"a": torch.int64, "b": torch.int8, "c": torch.float16}
+    report = load(root, {n: torch.zeros((), dtype=d) for n, d in dtypes.items()}, strict=False)
+    assert (report.cast, report.mismatched) == (["a"], ["b", "c"])

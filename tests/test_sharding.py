@@ -232,11 +232,16 @@ def _local_moments(rank, root, equal):
     moment = state["optimizer"].state[state["model"].weight]["moment"]
     assert type(moment) is torch.Tensor
     assert_same(moment, torch.full((2, 2), 0.0 if equal else float(rank)))
+    assert_moments_do_not_fit_a_whole_parameter(root)
 
 
 @pytest.mark.parametrize("equal", [False, True])
 def test_plain_moments_of_a_sharded_parameter_stay_with_their_rank(root, equal):
     run_ranks(2, _local_moments, root, equal)
+    assert_moments_do_not_fit_a_whole_parameter(root)
+
+
+def assert_moments_do_not_fit_a_whole_parameter(root):
     model = nn.Linear(2, 4, bias=False)
     state = {"model": model, "optimizer": torch.optim.Optimizer(model.parameters(), {})}
     assert load(root, state, strict=False).mismatched == ["optimizer.state.weight"]
@@ -395,3 +400,17 @@ def _count_reads(rank, root):
 def test_a_resharded_load_reads_little_more_than_it_needs(root):
     run_ranks(4, _save_rows, root)
     run_ranks(3, _count_reads, root)
+
+
+def _stage_that_grew(rank, root):
+    def state(layers):
+        torch.manual_seed(rank)
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(layers)))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    save(root, state(2 - rank))
+    return load(root, state(2), strict=False).missing
+
+
+def test_a_stage_with_local_names_borrows_nothing_from_another(root):
+    assert run_ranks(2, _stage_that_grew, root)[1] == ["model.1.weight", "optimizer.state.1"]

@@ -105,7 +105,16 @@ def test_a_mistyped_mode_is_refused(root, saved, strict):
 
 
 def test_a_flat_state_dict_reports_dropped_tensors(root):
-    save(root, {"a": torch.ones(1), "b": torch.ones(1), "step": 3, "other": {"c": torch.ones(1)}})
+    save(
+        root,
+        {
+            "a": torch.ones(1),
+            "b": torch.ones(1),
+            "g": torch.Generator(),
+            "step": 3,
+            "other": {"c": torch.ones(1)},
+        },
+    )
     assert load(root, {"a": torch.zeros(1)}, strict=False).unexpected == ["b"]
     assert load(root, {"step": 0}).unexpected == []
 
@@ -150,3 +159,15 @@ def test_ranks_fail_together_and_a_key_is_unexpected_only_if_none_wants_it(root,
     first, second = run_ranks(2, _one_rank_differs, root)
     assert first == second
     assert first.unexpected == ["model.resized.weight"]
+
+
+def test_rename_reaches_list_elements_and_whole_values(root):
+    save(root, {"list": [torch.zeros(1), torch.ones(1)], "a": {"x": 1}, "b": {"x": 2}})
+    names = {"list.0": "list.1", "list.1": "list.0", "a": "b", "b": "a"}
+    state = {"list": [torch.empty(1), torch.empty(1)], "a": {}, "b": {}}
+    load(root, state, rename=names.__getitem__)
+    assert state == {"list": [1, 0], "a": {"x": 2}, "b": {"x": 1}}
+    with pytest.raises(MismatchError, match="rename moved its entries"):
+        load(root, {"list": [], "a": {}}, rename=names.__getitem__)
+    load(root, state := {"list": []}, rename=str)
+    assert state == {"list": [0, 1]}

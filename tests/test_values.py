@@ -185,6 +185,7 @@ def holding_itself():
         (lambda: collections.defaultdict(lambda: 1), "default_factory"),
         (lambda: {torch.ones(1): 1}, "tensors or modules for keys"),
         (lambda: [nn.Linear(1, 1), nn.Linear(1, 1)], "two entries named 'weight'"),
+        (lambda: argparse.Namespace(model=nn.Linear(1, 1)), "never be filled"),
         (holding_itself, "holds itself"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -223,3 +224,9 @@ def test_extra_state_reaches_its_setter_at_any_size(root, make):
             assert model[0].extra.getvalue() == expected.getvalue()
         else:
             assert_same(model[0].extra, expected)
+
+
+def test_one_placeholder_in_two_places_does_not_merge_them(root):
+    save(root, {"losses": {"train": [1], "val": [2]}})
+    load(root, state := {"losses": dict.fromkeys(["train", "val"], [])})  # noqa: RUF024
+    assert state == {"losses": {"train": [1], "val": [2]}}

@@ -20,9 +20,11 @@ Node = Any
 DICT, LIST, TENSOR, TIE = "dict", "list", "tensor", "tie"
 # [MODULE, dict, dict of versions (or whole metadata) by prefix, names of buffers]
 MODULE = "module"
-# [OPTIMIZER, dict, {name of a parameter: [its shape, its dotted key in the state or None]}]
+# [OPTIMIZER, dict, class name, {parameter: [position, shape, dotted key or None, shard if any]}]
 OPTIMIZER = "optimizer"
-OBJECT, PER_RANK, RNG = "object", "per_rank", "rng"
+# [OBJECT, node, class name]
+OBJECT = "object"
+PER_RANK, RNG = "per_rank", "rng"
 
 STRUCTURAL = frozenset((DICT, LIST, TENSOR, TIE))
 ROLES = frozenset((MODULE, OPTIMIZER, OBJECT, PER_RANK, RNG))

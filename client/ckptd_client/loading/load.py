@@ -14,8 +14,9 @@ from ckptd.storage import Storage
 from ckptd_client.loading import strictness
 from ckptd_client.loading.fill import run_fills
 from ckptd_client.loading.match import Matcher
+from ckptd_client.loading.renamed import Renamed
 from ckptd_client.loading.report import Finding, LoadReport
-from ckptd_client.loading.saved import Rename, Renamed, Root
+from ckptd_client.loading.saved import Rename, Root
 from ckptd_client.loading.strictness import Strict
 from ckptd_client.loading.targets import Targets
 from ckptd_client.ranks import Group, Ranks
@@ -97,13 +98,13 @@ class _Attempt:
         is_same_world = reader.manifest.world_size == self._ranks.size
         root = Root(reader, self._ranks.rank if is_same_world else None)
         self._targets = Targets(reader)
-        self._matcher = Matcher(self._targets, self._rename, is_same_world)
+        matcher = Matcher(self._targets, self._rename, is_same_world)
         saved = Renamed.of(root, self._rename) if self._rename else root
-        self._finish = self._matcher.match_state(self._state, saved)
+        self._finish = matcher.match_state(self._state, saved)
         return self._targets.findings, self._targets.matched, list(self._state)
 
     def wanted_among(self, keys: set[str]) -> set[str]:
-        return keys.intersection(map(dotted, self._matcher.wanted))
+        return keys.intersection(map(dotted, self._targets.wanted))
 
     def read(self) -> None:
         run_fills(self._targets.reader, self._targets.fills, has_neighbours=self._ranks.size > 1)
@@ -122,7 +123,7 @@ def _judge(entry: Entry, findings: list[Finding], options: Options, any_match: b
         raise MismatchError(
             f"{entry.path} does not fit the state, and nothing was loaded:\n"
             f"{strictness.describe(fatal)}\n"
-            f"To load the rest, pass strict={{{fatal[0].item!r}: False}}, or strict=False for all."
+            "To load the rest, pass strict=False, or a dict such as strict={'model': False}."
         )
     if options.ranks.rank == 0:
         if warned := strictness.calling_for("warn", options.strict, findings):

@@ -1,71 +1,64 @@
 """The walk over the live state that finds what each part of it will be loaded from."""
 
 from collections.abc import Callable, Collection, Mapping, MutableMapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptd.errors import CheckpointError
 from ckptd.format import tree
-from ckptd.format.names import Key
-from ckptd_client.loading.optimizers import match_optimizers
-from ckptd_client.loading.report import Finding, MisfitError
+from ckptd.format.names import Key, dotted
+from ckptd_client.loading.optimizers import OptimizerMatcher
+from ckptd_client.loading.report import MisfitError
 from ckptd_client.loading.saved import DIFFERS, Label, Rename, Saved
 from ckptd_client.loading.targets import Targets
-from ckptd_client.loading.values import module_metadata
+from ckptd_client.loading.values import module_metadata, refill
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.flatten import label_of
 from ckptd_client.state.modules import Entry, as_modules, loads_plainly, survey
-from ckptd_client.state.objects import accessors, is_stateful_loader
+from ckptd_client.state.objects import Accessors, accessors, holds_object, is_stateful_loader
 from ckptd_client.state.optimizers import Owner, as_optimizers, is_standard
 from ckptd_client.state.rng import RNG
-from ckptd_client.state.tensors import UnsupportedError
 
 # Runs once the tensors are read, and returns what is to stand in the live value's place.
 Finish = Callable[[], Any]
 
-_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
-
 
 class Matcher:
     def __init__(self, targets: Targets, rename: Rename, is_same_world: bool) -> None:
-        self.wanted: set[Key] = set()
         self._targets = targets
         self._rename = rename
         self._is_same_world = is_same_world
-        self._owners: dict[int, Owner] = {}
-        self._later: list[Callable[[], None]] = []
+        self._optimizers = OptimizerMatcher(targets, rename)
+        # Optimizers are matched after the modules they name, and objects after both.
+        self._later: tuple[list[Finish], list[Finish]] = ([], [])
         # Generators are restored after everything that might draw from them as it loads.
         self._last: list[Finish] = []
+        self._refilled: dict[int, object] = {}
 
     def match_state(self, state: MutableMapping[str, Any], saved: Saved) -> Finish:
         has_bare_tensors = any(
             isinstance(_undeclared(v), torch.Tensor | Sharded) for v in state.values()
         )
         finish = self._container(state, saved, (), report_unwanted=has_bare_tensors)
-        while self._later:  # Emptied, so that no cycle keeps replaced tensors alive.
-            self._later.pop(0)()
+        for matches in self._later:
+            while matches:  # Emptied, so that no cycle keeps replaced tensors alive.
+                matches.pop(0)()
         return lambda: [finish(), *(self._last.pop()() for _ in range(len(self._last)))]
 
     def _match(
         self, live: Any, saved: Saved, key: Key, entry: Entry | None = None
     ) -> Finish | None:
         """Return None if there is nothing to do after the tensors are read."""
-        self.wanted.add(key)
+        self._targets.wanted.add(key)
         if not saved.exists():
-            self._targets.findings.append(Finding.at("missing", key))
+            self._targets.report("missing", key)
             return None
-        if entry:
-            return self._attempt(key, self._entry, live, saved, key, entry)
-        return self._attempt(key, self._dispatch, live, saved, key)
-
-    def _attempt(self, key: Key, match: Callable[..., Finish | None], *args: Any) -> Finish | None:
-        try:
-            return match(*args)
-        except (MisfitError, UnsupportedError) as error:
-            self._targets.findings.append(Finding.at("mismatched", key, str(error)))
-            return None
+        match = partial(self._entry, entry=entry) if entry else self._dispatch
+        finish = self._targets.attempt(key, match, live, saved, key)
+        return finish and partial(_finish_or_blame, finish, key)
 
     def _dispatch(self, live: Any, saved: Saved, key: Key) -> Finish | None:
         if isinstance(live, torch.Tensor | Sharded):
@@ -73,38 +66,27 @@ class Matcher:
             return None
         if isinstance(live, PerRank | Replicated):
             finish = self._dispatch(live.value, saved, key)
-            return finish and partial(_refill, live, finish)
+            return finish and partial(_finish_declared, live, finish)
         if modules := as_modules(live):
             return self._modules(live, modules, saved, key)
         parts = as_optimizers(live)
         if parts and all(is_standard(part.state_dict()) for part in parts):
-            match = partial(match_optimizers, parts, saved, key, self._owners, self._targets)
-            return self._postpone(live, key, partial(match, self._rename, self.wanted))
+            return self._postpone(0, live, key, partial(self._optimizers.match, parts, saved, key))
         if isinstance(live, RNG) and not self._is_same_world:
             note = "is left as it is, since it was saved by another number of ranks"
-            self._targets.findings.append(Finding.at("note", key, note))
+            self._targets.report("note", key, note)
             return None
         if state := accessors(live):
-
-            def match_object() -> Finish:
-                # Asking a fresh loader for its state would start its workers.
-                template = None if is_stateful_loader(live) else state.get()
-                value = self._targets.rebuild(saved.pick(), template)
-                if isinstance(live, RNG):
-                    return lambda: self._last.append(lambda: state.set(value()))
-                return lambda: state.set(value())
-
-            return self._postpone(live, key, match_object)
-        if _holds_live(live):
+            return self._postpone(1, live, key, partial(self._object, live, state, saved, key))
+        if holds_object(live, torch.Tensor | Sharded | PerRank | Replicated):
             _require_container(saved)
             return self._container(live, saved, key)
         value = self._targets.rebuild(saved.pick())
-        return lambda: _replace(live, value())
+        return lambda: refill(live, value(), self._refilled)
 
-    def _postpone(self, live: Any, key: Key, match: Callable[[], Finish | None]) -> Finish:
-        """Match this after all modules, whose parameters it may name or alias."""
+    def _postpone(self, turn: int, live: Any, key: Key, match: Callable[[], Finish]) -> Finish:
         found: list[Finish | None] = []
-        self._later.append(lambda: found.append(self._attempt(key, match)))
+        self._later[turn].append(lambda: found.append(self._targets.attempt(key, match)))
 
         def finish() -> Any:
             if found[0]:
@@ -112,6 +94,18 @@ class Matcher:
             return live
 
         return finish
+
+    def _object(self, live: Any, state: Accessors, saved: Saved, key: Key) -> Finish:
+        scheduled = as_optimizers(getattr(live, "optimizer", None))
+        if any(id(part.outermost) in self._optimizers.regrouped for part in scheduled):
+            raise MisfitError("it keeps rates by group, and its optimizer's groups have changed")
+        # Asking a fresh loader for its state would start its workers.
+        template = None if is_stateful_loader(live) else state.get()
+        value = self._targets.rebuild(saved.pick(), template)
+        self._targets.compare_class(saved, tree.OBJECT, live, key)
+        if isinstance(live, RNG):
+            return lambda: self._last.append(lambda: state.set(value()))
+        return lambda: state.set(value())
 
     def _container(self, live: Any, saved: Saved, key: Key, report_unwanted: bool = True) -> Finish:
         names = list(live) if isinstance(live, Mapping) else list(range(len(live)))
@@ -137,14 +131,18 @@ class Matcher:
         _require_container(saved)
         labels: set[Label] = set()
         loads = []
+        has_own_namespace = cache(partial(self._has_own_namespace, saved))
         for module in modules:
             state, found = survey(module)
             finishes = {}
             for (raw, value), entry in zip(state.items(), found.entries, strict=True):
+                child, path = saved.child(entry.name), (*key, entry.name)
+                if child.own is None and has_own_namespace():
+                    self._targets.report("missing", path)
+                    continue
                 if entry.is_parameter:
-                    self._owners.setdefault(id(value), Owner(key, entry))
-                path = (*key, entry.name)
-                if finish := self._match(value, saved.child(entry.name), path, entry):
+                    self._optimizers.owners.setdefault(id(value), Owner(key, entry))
+                if finish := self._match(value, child, path, entry):
                     finishes[raw] = finish
             labels.update(entry.name for entry in found.entries)
             if finishes or not loads_plainly(module):
@@ -171,13 +169,22 @@ class Matcher:
             if self._is_same_world:
                 raise MisfitError(DIFFERS)
             note = "differed between the ranks that saved it, and takes the first rank's values"
-            self._targets.findings.append(Finding.at("note", key, note))
+            self._targets.report("note", key, note)
         self._targets.fill(live, stored, key)
         return None
 
     def _report_unwanted(self, saved: Saved, key: Key, labels: Collection[Label]) -> None:
-        unwanted = saved.unwanted(labels)
-        self._targets.findings += [Finding.at("unexpected", (*key, label)) for label in unwanted]
+        for label in saved.unwanted(labels):
+            self._targets.report("unexpected", (*key, label))
+
+    def _has_own_namespace(self, saved: Saved) -> bool:
+        """Whether this rank's keys mean other parameters on other ranks, as a stage's may."""
+        module = saved.own and tree.wrapper(saved.own.node, tree.MODULE)
+        if not (saved.own and module):
+            return False
+        keys = [(*saved.own.key, name) for name in set(saved.labels()) - set(module[3])]
+        tensors = (self._targets.reader.tensor(k) for k in keys if "_extra_state" not in str(k[-1]))
+        return any(tensor and tensor.per_rank for tensor in tensors)
 
 
 def _restore_versions(state: dict[str, Any], prefixes: dict[str, str], saved: Saved | None) -> None:
@@ -199,33 +206,18 @@ def _undeclared(value: Any) -> Any:
     return _undeclared(value.value) if isinstance(value, PerRank | Replicated) else value
 
 
-def _holds_live(value: Any) -> bool:
-    """Whether it is, or holds, something that is loaded in place and not replaced."""
-    if type(value) in _SCALARS:
-        return False
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_live, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, torch.Tensor | Sharded | PerRank | Replicated) or bool(
-        accessors(value)
-    )
+def _finish_or_blame(finish: Finish, key: Key) -> Any:
+    try:
+        return finish()
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{dotted(key)} did not accept what was saved for it: {error!r}. The state is now "
+            "partly loaded. Make it as it was when saved, or leave it out."
+        ) from error
 
 
-def _replace(live: Any, value: Any) -> Any:
-    """The caller may hold the container itself, so it is refilled wherever it can be."""
-    if type(live) is not type(value):
-        return value
-    if isinstance(live, list):
-        live[:] = value
-    elif isinstance(live, dict):
-        value = {name: _replace(live.get(name), each) for name, each in value.items()}
-        live.clear()
-        for name, each in value.items():
-            live[name] = each
-    else:
-        return value
-    return live
-
-
-def _refill(declared: PerRank[Any] | Replicated[Any], finish: Finish) -> Any:
+def _finish_declared(declared: PerRank[Any] | Replicated[Any], finish: Finish) -> Any:
     declared.value = finish()
     return declared

@@ -13,7 +13,7 @@ from ckptd.format.tree import Node
 from ckptd.storage import Storage
 from ckptd_client.loading.fill import run_fills
 from ckptd_client.loading.load import warn_of_notes
-from ckptd_client.loading.report import Finding, MisfitError
+from ckptd_client.loading.report import MisfitError
 from ckptd_client.loading.saved import Root, Saved, Version, agreed
 from ckptd_client.loading.targets import Targets, new_tensor
 from ckptd_client.loading.values import build, module_state, tensor_nodes
@@ -47,7 +47,9 @@ def read(
                 f"{reader.path} has no {name!r}. It has {list(root.all_labels())[:20]}."
             )
         if saved.own is None and tree.wrapper(saved.others()[0].node, tree.RNG):
-            walk.targets.findings.append(Finding.at("note", (name,), "is left out; pass rank="))
+            walk.targets.report(
+                "note", (name,), "is left out, since each rank has its own. Pass rank="
+            )
         elif saved.own or rank is None:
             found[str(name)] = walk.plan(saved, (name,))
     warn_of_notes(walk.targets.findings)
@@ -112,7 +114,7 @@ class _Walk:
             raise _refusal(version.key, error, version.own_rank is not None) from None
         if stored.per_rank and version.own_rank is None:
             note = "differed between the ranks that saved it, and has the first rank's values"
-            self.targets.findings.append(Finding.at("note", version.key, note))
+            self.targets.report("note", version.key, note)
         if stored.key not in self._tensors:
             self._tensors[stored.key] = new_tensor(stored, "cpu")
             self.targets.fill(self._tensors[stored.key], stored, version.key)

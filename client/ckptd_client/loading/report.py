@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ckptd.format.names import Key, dotted
-
 Kind = Literal["missing", "unexpected", "mismatched", "cast", "note"]
 
 
@@ -32,10 +30,6 @@ class Finding(NamedTuple):
     item: str
     key: str
     detail: str = ""
-
-    @classmethod
-    def at(cls, kind: Kind, key: Key, detail: str = "") -> "Finding":
-        return cls(kind, str(key[0]), dotted(key), detail)
 
 
 class MisfitError(Exception):

@@ -1,13 +1,12 @@
 """What the ranks saved at each key, for a walk over the live state to look up as it goes."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
 from ckptd.catalog.reader import Reader
-from ckptd.errors import MismatchError
 from ckptd.format import tree
-from ckptd.format.names import BARE, Key, dotted
+from ckptd.format.names import BARE, Key
 from ckptd.format.tree import Node
 from ckptd_client.loading.report import MisfitError
 
@@ -127,62 +126,8 @@ class Root(Saved):
         return Saved(own, cache(lambda: [version(each, None) for each in ranks]))
 
 
-class Renamed(Saved):
-    """The saved tensors, values and objects under new dotted keys, in whatever nesting is asked."""
-
-    def __init__(self, leaves: dict[str, Saved], original: Saved, is_root: bool = False) -> None:
-        super().__init__(original.own, original.others)
-        self._leaves = leaves
-        self._original = original
-        self._is_root = is_root
-
-    @classmethod
-    def of(cls, root: Root, rename: Callable[[str], str]) -> "Renamed":
-        leaves: dict[str, Saved] = {}
-        for key, saved in _leaves(root, ()):
-            name = rename(dotted(key))
-            if not isinstance(name, str) or leaves.setdefault(name, saved) is not saved:
-                raise MismatchError(
-                    f"rename gave {name!r} for {dotted(key)!r}, but each key needs its own string."
-                )
-        return cls(leaves, root, is_root=True)
-
-    def exists(self) -> bool:
-        return bool(self._leaves) or super().exists()
-
-    def is_container(self) -> bool:
-        return bool(self._leaves) or super().is_container()
-
-    def child(self, label: Label) -> Saved:
-        if leaf := self._leaves.get(str(label)):
-            return leaf
-        prefix = f"{label}."
-        inside = {
-            k.removeprefix(prefix): s for k, s in self._leaves.items() if k.startswith(prefix)
-        }
-        original = self._original.child(label)
-        # What stood here was renamed away, unless it is a dict, whose entries are the leaves.
-        return Renamed(inside, original if _is_branch(original) else Saved(None, list))
-
-    def unwanted(self, wanted: Collection[Label]) -> list[Label]:
-        names = set(map(str, wanted))
-
-        def is_wanted(name: str) -> bool:
-            atoms = name.split(".")
-            return any(".".join(atoms[: n + 1]) in names for n in range(len(atoms)))
-
-        return [
-            name
-            for name, saved in self._leaves.items()
-            if not is_wanted(name)
-            and (not self._is_root or (len(saved.versions()[0].key) == 1 and is_tensor(saved)))
-        ]
-
-
 def agreed(versions: list[Version]) -> Version:
     """The one version that this rank may take."""
-    if not versions:
-        raise MisfitError("rename moved its entries, and it can only be loaded whole")
     first = versions[0]
     if first.own_rank is None and (
         any(version.per_rank for version in versions)
@@ -193,21 +138,8 @@ def agreed(versions: list[Version]) -> Version:
 
 
 def is_tensor(saved: Saved) -> bool:
-    return tree.tag_of(tree.peel(saved.versions()[0].node)) in (tree.TENSOR, tree.TIE)
-
-
-def _is_branch(saved: Saved) -> bool:
-    return saved.exists() and all(
-        tree.tag_of(tree.peel(version.node)) == tree.DICT
-        and not any(tree.wrapper(version.node, t) for t in (tree.OBJECT, tree.OPTIMIZER, tree.RNG))
-        for version in saved.versions()
-    )
-
-
-def _leaves(saved: Saved, key: Key) -> Iterator[tuple[Key, Saved]]:
-    for label in saved.all_labels():
-        child = saved.child(label)
-        if _is_branch(child):
-            yield from _leaves(child, (*key, label))
-        else:
-            yield (*key, label), child
+    """A generator or an array is no tensor, though it may be stored as one."""
+    node = saved.versions()[0].node
+    while tree.tag_of(node) == tree.PER_RANK:
+        node = node[1]
+    return tree.tag_of(node) in (tree.TENSOR, tree.TIE)

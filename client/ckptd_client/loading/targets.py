@@ -1,7 +1,7 @@
 """Pairing saved tensors with the memory they will be read into. Nothing live is changed here."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,19 +12,19 @@ from ckptd.format.geometry import Box
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
 from ckptd_client.loading.fill import Fill, run_fills
-from ckptd_client.loading.report import Finding, MisfitError
-from ckptd_client.loading.saved import DIFFERS, Version
+from ckptd_client.loading.report import Finding, Kind, MisfitError
+from ckptd_client.loading.saved import DIFFERS, Saved, Version
 from ckptd_client.loading.values import build, stored_key, tensor_nodes
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.flatten import label_of
 from ckptd_client.state.tensors import PLAIN, Local, UnsupportedError, localize, same_view, view_of
 
+T = TypeVar("T")
 # Makes the tensor that a saved one is read into, when no live one will do.
 Allocate = Callable[[Stored, Node, Key], Any]
 
-_CASTABLE = ("float8", "float16", "bfloat16", "float32", "float64", "complex", "bool")
-_CASTABLE_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Targets:
@@ -32,8 +32,28 @@ class Targets:
         self.reader = reader
         self.fills: list[Fill] = []
         self.findings: list[Finding] = []
+        self.wanted: set[Key] = set()
         self.matched = 0
         self._claims: dict[int, list[tuple[torch.Tensor, Stored, Box]]] = {}
+
+    def report(self, kind: Kind, key: Key, detail: str = "") -> None:
+        self.findings.append(Finding(kind, str(key[0]), dotted(key), detail))
+
+    def attempt(self, key: Key, match: Callable[..., T], *args: Any) -> T | None:
+        """Report a misfit at `key` in place of raising it."""
+        try:
+            return match(*args)
+        except (MisfitError, UnsupportedError) as error:
+            self.report("mismatched", key, str(error))
+            return None
+
+    def compare_class(self, saved: Saved, role: str, live: object, key: Key) -> None:
+        """Only a warning, since subclasses and stand-ins often share a state."""
+        node = tree.wrapper(saved.versions()[0].node, role) if saved.versions() else None
+        if node and node[2] != type(live).__name__:
+            self.report(
+                "note", key, f"was saved from {node[2]}, and is loaded into {type(live).__name__}"
+            )
 
     def stored(self, version: Version, *, any_rank: bool = False) -> Stored:
         """The tensor that a version stands for. `any_rank` lets the lowest rank's do for all."""
@@ -86,7 +106,7 @@ class Targets:
         ]
         self.fills += fills
         if is_cast:
-            self.findings.append(Finding.at("cast", key))
+            self.report("cast", key)
 
     def rebuild(
         self, version: Version, template: Any = None, allocate: Allocate | None = None
@@ -116,6 +136,9 @@ class Targets:
     def _target(
         self, live: Any, stored: Stored, node: Node, key: Key, allocate: Allocate | None
     ) -> Any:
+        claims = self._claims.get(live.data_ptr(), ()) if type(live) in PLAIN else ()
+        if any(tensor is live and other.key == stored.key for tensor, other, _ in claims):
+            return live
         if live is None or (_is_whole(live) and not self._is_reusable(live, stored)):
             if allocate:
                 live = allocate(stored, node, key)
@@ -216,9 +239,12 @@ def _is_broadcast(tensor: torch.Tensor) -> bool:
 
 
 def _can_cast(saved: torch.dtype, wanted: torch.dtype) -> bool:
-    names = [str(dtype).removeprefix("torch.") for dtype in (saved, wanted)]
-    are_numbers = all(name.startswith(_CASTABLE) or name in _CASTABLE_INTEGERS for name in names)
-    return are_numbers and torch.can_cast(saved, wanted)
+    """Floats may round, but no cast may wrap or change the kind of number."""
+    if saved in _INTEGERS and wanted in _INTEGERS:
+        return torch.promote_types(saved, wanted) == wanted
+    both = (saved, wanted)
+    are_floats = all(d.is_floating_point and d != torch.float4_e2m1fn_x2 for d in both)
+    return are_floats or all(dtype.is_complex for dtype in both)
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:

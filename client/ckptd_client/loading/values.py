@@ -65,3 +65,23 @@ def module_state(entries: dict[str, Any], module: Node) -> OrderedDict[str, Any]
 def module_metadata(module: Node) -> OrderedDict[str, Any]:
     saved = build(module[2], (), {}).items()
     return OrderedDict((p, {"version": each} if type(each) is int else each) for p, each in saved)
+
+
+def refill(live: Any, value: Any, refilled: dict[int, object]) -> Any:
+    """Return `value`, in `live` if that can hold it: the caller may have kept the container.
+
+    One placeholder that stands in several places is used only for the first.
+    """
+    if type(live) is not type(value) or not isinstance(live, list | dict) or id(live) in refilled:
+        return value
+    refilled[id(live)] = live
+    if isinstance(live, list):
+        live[:] = value
+        return live
+    entries = {name: refill(live.get(name), each, refilled) for name, each in value.items()}
+    live.clear()
+    for name, each in entries.items():
+        live[name] = each
+    if isinstance(live, OrderedDict):
+        vars(live).update(vars(value))
+    return live

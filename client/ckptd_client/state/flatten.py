@@ -16,7 +16,7 @@ from ckptd_client.state import codecs, optimizers
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.leaves import COPY, OWN, Holding, Leaf, Leaves, refusal
 from ckptd_client.state.modules import as_modules, survey
-from ckptd_client.state.objects import accessors, is_stateful_loader
+from ckptd_client.state.objects import accessors, holds_object, is_stateful_loader
 from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Owner, Unwrapped
 from ckptd_client.state.rng import RNG
 from ckptd_client.state.tensors import PLAIN, UnsupportedError, is_dtensor
@@ -125,6 +125,11 @@ class _Walk:
                 raise UnsupportedError(str(error)) from error
             if type(simpler) is kind:
                 raise UnsupportedError("its codec returned the same type again")
+            if not isinstance(value, tuple | dict) and holds_object(simpler):
+                raise UnsupportedError(
+                    f"a {kind.__name__} is loaded by making a new one, so the module or object in "
+                    "it would never be filled. Put that in a dict or a list"
+                )
             return [codec.tag, self.node(simpler, key, holding, deferred)]
         if isinstance(value, PerRank):
             return [tree.PER_RANK, self.node(value.value, key, OWN, deferred)]
@@ -137,7 +142,7 @@ class _Walk:
             # Equal positions on all ranks would still mean other data in another world.
             return self.node(PerRank(value), key, holding)
         if live := accessors(value):
-            return [tree.OBJECT, self.node(live.get(), key, holding)]
+            return [tree.OBJECT, self.node(live.get(), key, holding), kind.__name__]
         raise UnsupportedError(
             f"ckptd has no codec for {kind.__module__}.{kind.__qualname__}. Convert it to plain "
             "values, give it state_dict and load_state_dict, or call register_codec"
@@ -198,34 +203,30 @@ class _Walk:
     def _optimizer(
         self, parts: list[Unwrapped], states: list[Any], key: Key, holding: Holding
     ) -> list[Node]:
-        parameters = [parameter for part in parts for parameter in part.parameters]
-        owners = [self._owners.get(id(parameter)) for parameter in parameters]
-        names = optimizers.parameter_names(owners)
+        everyone = optimizers.members_of_all(parts, self._owners)
         stateful, nodes, groups, extras = [], [], [], {}
-        first = 0
+        table: dict[str | int, list[Any]] = {}
         for part, state in zip(parts, states, strict=True):
-            for position, values in state[STATE].items():
-                if type(position) is not int:
+            members = [everyone[id(parameter)] for parameter in part.parameters]
+            for parameter, owner, position, name in members:
+                table[name] = [position, tuple(parameter.shape), owner and owner.key]
+            for place, values in state[STATE].items():
+                if type(place) is not int:
                     raise refusal(key, "it has state that belongs to none of its parameters")
-                name, owner = names[first + position], owners[first + position]
-                path = (*key, STATE, name)
-                held = self.found.replicated(
-                    owner.entry.replicas if owner and not part.zero else (), holding
-                )
-                if is_dtensor(parameters[first + position]):
+                parameter, owner, _, name = members[place]
+                replicas = owner.entry.replicas if owner and not part.zero else ()
+                if is_dtensor(parameter) and any(map(_is_local_part, values.values())):
                     values = {n: PerRank(v) if _is_local_part(v) else v for n, v in values.items()}
+                    table[name].append(optimizers.shard_of(parameter))
                 stateful.append(name)
-                nodes.append(self.node(values, path, held, self._overlap))
-            groups += [{**g, PARAMS: [names[first + n] for n in g[PARAMS]]} for g in state[GROUPS]]
+                held = self.found.replicated(replicas, holding)
+                nodes.append(self.node(values, (*key, STATE, name), held, self._overlap))
+            groups += [{**g, PARAMS: [members[n].name for n in g[PARAMS]]} for g in state[GROUPS]]
             extras.update({n: v for n, v in state.items() if n not in (STATE, GROUPS)})
-            first += len(part.parameters)
         _check_distinct(stateful, key)
-        rest = self._dict({GROUPS: groups, **extras}, key, holding, False)
-        table = {
-            name: (tuple(parameter.shape), owner and owner.key)
-            for name, parameter, owner in zip(names, parameters, owners, strict=True)
-        }
-        return [[tree.DICT, [STATE, *rest[1]], [[tree.DICT, stateful, nodes], *rest[2]]], table]
+        _, names, rest = self._dict({GROUPS: groups, **extras}, key, holding, False)
+        body = [tree.DICT, [STATE, *names], [[tree.DICT, stateful, nodes], *rest]]
+        return [body, type(parts[0].optimizer).__name__, table]
 
 
 def _is_local_part(value: object) -> bool:

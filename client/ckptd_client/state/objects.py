@@ -1,12 +1,16 @@
 """Live objects that carry their own state, other than modules and optimizers."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from ckptd.format.tree import MAX_DEPTH
+
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
 
 class Accessors(NamedTuple):
@@ -27,6 +31,18 @@ def accessors(value: Any) -> Accessors | None:
     if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
         return Accessors(value.state_dict, value.load_state_dict)
     return None
+
+
+def holds_object(value: Any, leaves: Any = (), depth: int = 0) -> bool:
+    """Whether it is, or holds, an object with state of its own or an instance of `leaves`."""
+    if type(value) in _SCALARS or depth > MAX_DEPTH:
+        return False
+    if isinstance(value, Mapping | list | tuple):
+        children = value.values() if isinstance(value, Mapping) else value
+        return not set(map(type, children)) <= _SCALARS and any(
+            holds_object(child, leaves, depth + 1) for child in children
+        )
+    return isinstance(value, leaves) or accessors(value) is not None
 
 
 def is_stateful_loader(value: object) -> bool:

@@ -1,6 +1,5 @@
 """Optimizers without their wrappers, and the names that their parameters go by."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch.optim import Optimizer
 
 from ckptd.format.names import Key, dotted
 from ckptd_client.state.modules import Entry
+from ckptd_client.state.tensors import localize
 
 STATE, GROUPS = "state", "param_groups"
 # The members of a parameter group that are not hyperparameters.
@@ -25,10 +25,22 @@ class Owner(NamedTuple):
         return f"{dotted(self.module)}.{self.entry.name}"
 
 
+class Member(NamedTuple):
+    parameter: torch.Tensor
+    owner: Owner | None
+    position: int
+    # Its name in its module, or its position if no module in the state has it.
+    name: str | int
+
+
 class Unwrapped(NamedTuple):
     optimizer: Optimizer
     # ZeRO's wrapper, which has the hyperparameters and copies them inward at each step.
     zero: Optimizer | None
+
+    @property
+    def outermost(self) -> Optimizer:
+        return self.zero or self.optimizer
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -57,13 +69,20 @@ def hyperparameters(group: dict[Any, Any]) -> dict[Any, Any]:
     return {name: value for name, value in group.items() if name not in (PARAMS, PARAM_NAMES)}
 
 
-def parameter_names(owners: Sequence[Owner | None]) -> list[str | int]:
-    """Each parameter's name in its module, or its position if no module in the state has it."""
-    qualify = len({owner.module for owner in owners if owner}) > 1
-    return [
-        position if owner is None else owner.key if qualify else owner.entry.name
-        for position, owner in enumerate(owners)
-    ]
+def members_of_all(parts: list[Unwrapped], owners: dict[int, Owner]) -> dict[int, Member]:
+    """Every parameter, by its id. Under ZeRO, that includes those of other ranks."""
+    parameters = [p for part in parts for g in part.outermost.param_groups for p in g[PARAMS]]
+    found = [owners.get(id(parameter)) for parameter in parameters]
+    qualify = len({owner.module for owner in found if owner}) > 1
+    return {
+        id(p): Member(p, owner, n, (owner.key if qualify else owner.entry.name) if owner else n)
+        for n, (p, owner) in enumerate(zip(parameters, found, strict=True))
+    }
+
+
+def shard_of(parameter: torch.Tensor) -> list[list[int]]:
+    """The offset and size of what this rank holds of a parameter."""
+    return [list(each) for at, local in localize(parameter).pieces for each in (at, local.shape)]
 
 
 def _unwrap(optimizer: Any) -> Unwrapped:
