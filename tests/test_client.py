@@ -4,6 +4,8 @@ import concurrent.futures
 import math
 import os
 import shutil
+import signal
+import threading
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from ckptd_client import (
     read,
 )
 from support.states import assert_same, flip, frozen, save, train, training_state
+from support.worlds import run_script
 
 
 def steps_in(root):
@@ -140,6 +143,8 @@ def test_odd_item_names_stay_inside_the_checkpoint(root):
         ({"files": {"../x": b""}}, "relative path"),
         ({"files": {"/x": b""}}, "relative path"),
         ({"files": {"manifest.json": b""}}, "checkpoint itself uses"),
+        ({"metrics": 0.5}, "must be a dict"),
+        ({"files": {"a": b"", "a/b": b""}}, "also the name of a folder"),
         ({"files": {"x": "text"}}, "must be bytes"),
     ],
     ids=str,
@@ -211,3 +216,101 @@ def test_resume_raises_if_every_checkpoint_is_corrupt(root):
     flip(save(root, {"x": 1}).path / "manifest.json", 0)
     with Client(root) as client, pytest.raises(CorruptError, match="Every checkpoint"):
         client.resume({"x": 0})
+
+
+def test_a_second_client_does_not_outrank_the_first_ones_later_saves(root):
+    with Client(root) as main:
+        main.save_async(100, {"x": 100}).result()
+        save(root, {"x": 150}, 150, name="best")
+        for step in (200, 300):
+            main.save_async(step, {"x": step}, name="best" if step == 300 else None)
+    save(root, {"x": 400}, 400)
+    assert steps_in(root) == [100, 150, 200, 300, 400]
+    assert read(root / "best") == {"x": 300}
+
+
+def test_overwriting_a_link_spares_what_it_points_to(root):
+    first = save(root, {"x": 1})
+    (root / "best").symlink_to(first.path.name)
+    save(root, {"x": 2}, 2, name="best", overwrite=True)
+    assert [read(checkpoint) for checkpoint in checkpoints(root)] == [{"x": 1}, {"x": 2}]
+
+
+def test_an_empty_state_and_a_removed_root_fail_at_once(root):
+    with Client(root) as client:
+        with pytest.raises(SaveError, match="empty on every rank"):
+            client.save_async(1, {}).result(30)
+        shutil.rmtree(root)
+        with pytest.raises(SaveError, match="has been removed"):
+            client.save_async(2, {"x": 2}).result(30)
+
+
+def test_a_client_made_before_its_process_group_is_refused(root, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(CheckpointError, match="after init_process_group"):
+        Client(root)
+    Client(root, distributed=False).close()
+
+
+def test_a_done_callback_may_wait(root, daemon):
+    waited = threading.Event()
+    with Client(root, socket=daemon.socket) as client:
+        with daemon.paused():
+            first, second = (client.save_async(step, {"x": step}) for step in (1, 2))
+            first.add_done_callback(lambda _: (client.wait(), second.done() and waited.set()))
+        assert waited.wait(30)
+
+
+def test_a_signal_during_a_save_is_handled_after_it_and_may_save_too(root):
+    class Signalling:
+        def state_dict(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+        def load_state_dict(self, state):
+            pass
+
+    with Client(root) as client:
+        before = signal.signal(signal.SIGUSR1, lambda *_: client.save_async(2, {"x": 2}))
+        try:
+            client.save_async(1, {"x": Signalling()})
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+    assert steps_in(root) == [1, 2]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_interrupts_at_any_moment_of_a_save_do_no_harm(root, overlap):
+    script = """
+        import random
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        chance, model, interrupts = random.Random(0), torch.nn.Linear(9, 9), 0
+        with Client(sys.argv[1], overlap=sys.argv[2] == "True", timeout=20) as client:
+            for step in range(100):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1e-3))
+                    client.save_async(step, {"model": model})
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                except KeyboardInterrupt:
+                    interrupts += 1
+                client.wait()
+            client.save_async(100, {"model": model})
+        assert interrupts and checkpoints(sys.argv[1])[-1].step == 100
+    """
+    result = run_script(script, root, overlap)
+    assert result.returncode == 0, result.stderr
+
+
+def test_ctrl_c_while_waiting_still_commits(root):
+    script = """
+        import time
+        from ckptd_client.staging.snapshot import Snapshot
+        finish = Snapshot.finish
+        Snapshot.finish = lambda self: (time.sleep(0.5), finish(self))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with Client(sys.argv[1], overlap=True) as client:
+            client.save_async(1, {"model": torch.nn.ParameterList([torch.ones(9)])})
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            client.wait()
+    """
+    assert run_script(script, root).stderr.endswith("KeyboardInterrupt\n")
+    assert read(root)["model"]["0"].eq(1).all()

@@ -12,14 +12,14 @@ Storage is the arbiter, so any process may take any step, and several may at onc
 import errno
 import posixpath
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import msgspec
 
 from ckptd.errors import CorruptError
 from ckptd.format.index import Index, decode_index, encode_index
 from ckptd.format.manifest import Manifest, encode_manifest
-from ckptd.format.names import MANIFEST, RANKS, SaveId, index_path, shard_prefix
+from ckptd.format.names import MANIFEST, RANKS, SaveId, folders_of, index_path, shard_prefix
 from ckptd.storage import Storage
 
 PRIVATE = ".ckptd"
@@ -75,7 +75,7 @@ class SaveFolder:
         self.storage.put(self._place(path), data, via=self._scratch)
 
     def vote(self, index: Index) -> None:
-        for folder in _folders_of([*(shard.path for shard in index.shards), *index.attachments]):
+        for folder in folders_of([*(shard.path for shard in index.shards), *index.attachments]):
             self.storage.sync(f"{self.draft}/{folder}")
         vote = f"{self.draft}/{index_path(index.rank)}"
         self.storage.put(vote, encode_index(index), via=self._scratch)
@@ -131,6 +131,13 @@ class SaveFolder:
         outcome = self._conclude(Abort(reason, in_advance=not begun))
         return isinstance(outcome, Abort) and not outcome.in_advance
 
+    def note_displaced(self, earlier: SaveId) -> None:
+        """Remember what this save is to replace, for whoever gets to finish the job."""
+        self.storage.put(f"{self._scratch}/displaced", str(earlier).encode(), via=self._scratch)
+
+    def displaced(self) -> SaveId | None:
+        return SaveId.parse((self.storage.read(f"{self._scratch}/displaced") or b"").decode())
+
     def discard(self) -> None:
         """Remove what is left of a save that was aborted or has been published."""
         self.storage.remove_tree(self._scratch)
@@ -152,9 +159,3 @@ class SaveFolder:
         except ValueError as error:
             raise CorruptError(f"{self.storage.root / self._outcome} is damaged: {error}") from None
         return outcome
-
-
-def _folders_of(paths: Iterable[str]) -> set[str]:
-    """Every folder on the way to these files, the top one included."""
-    split = [path.split("/") for path in paths]
-    return {"/".join(names[:depth]) for names in split for depth in range(len(names))}

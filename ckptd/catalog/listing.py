@@ -1,5 +1,6 @@
 """Which checkpoints a root holds. Identity and order come from contents, never from names."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ class Entry:
     path: Path
     id: SaveId | None
     step: int | None
+    # Saves compare by this. One too damaged to place comes after all others.
+    order: tuple[float, int]
     summary: Summary | None = None
     damage: str = ""
 
@@ -49,7 +52,9 @@ def inspect(storage: Storage, folder: str) -> Entry | None:
         if (data := storage.read(os.path.join(folder, MANIFEST))) is not None:
             try:
                 summary = decode_manifest(data, Summary, str(path / MANIFEST))
-                return Entry(path, summary.id, summary.step, summary)
+                return Entry(
+                    path, summary.id, summary.step, (summary.turn, summary.id.counter), summary
+                )
             except CorruptError as error:
                 damage = str(error)
         indexes = storage.names(os.path.join(folder, RANKS))
@@ -60,12 +65,12 @@ def inspect(storage: Storage, folder: str) -> Entry | None:
     try:
         index, _ = decode_index(storage.read(os.path.join(folder, index_path(0))) or b"", "")
     except CorruptError:
-        return Entry(path, None, None, damage=damage)
-    return Entry(path, index.id, index.request.step, damage=damage)
+        return Entry(path, None, None, (math.inf, 0), damage=damage)
+    return Entry(path, index.id, index.request.step, (index.turn, index.id.counter), damage=damage)
 
 
 def entries(storage: Storage) -> list[Entry]:
-    """The checkpoints under a root, oldest first. One too damaged to place counts as newest."""
+    """The checkpoints under a root, oldest first."""
     names = _visible(storage)
     while True:
         found = [entry for name in names if (entry := _inspect_child(storage, name))]
@@ -109,7 +114,7 @@ def _inspect_child(storage: Storage, name: str) -> Entry | None:
         raise
 
 
-def _order(entry: Entry) -> tuple[bool, tuple[int, ...], bool, str]:
+def _order(entry: Entry) -> tuple[tuple[float, int], bool, str]:
     # A renamed copy has its original's id. The original comes last, so it is the one loaded.
     is_original = entry.summary is not None and entry.summary.name == entry.path.name
-    return entry.id is None, entry.id or (), is_original, entry.path.name
+    return entry.order, is_original, entry.path.name

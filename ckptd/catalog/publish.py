@@ -1,6 +1,7 @@
 """Making a committed save visible, under a name that may be taken."""
 
 import errno
+from contextlib import suppress
 
 from ckptd.catalog.commit import SaveFolder
 from ckptd.catalog.listing import Entry, entries, inspect
@@ -20,8 +21,8 @@ def is_unpublished(save: SaveFolder) -> bool:
 def publish(save: SaveFolder) -> None:
     """Move a committed save into the root. Safe to repeat, and to race with itself.
 
-    An earlier checkpoint of the same name steps aside to NAME.ID, and is deleted only if the save
-    asked for that, and only afterwards. Anything else keeps the name, and the save takes NAME.ID.
+    An earlier checkpoint of the same name steps aside to NAME.ID, and stays there until
+    `clear_up`. Anything else keeps the name, and the save takes NAME.ID.
     """
     storage = save.storage
     draft = inspect(storage, save.draft)
@@ -31,14 +32,24 @@ def publish(save: SaveFolder) -> None:
         raise CorruptError(draft.damage)
     name = draft.summary.name
     holder = inspect(storage, name)
-    earlier = holder.id if holder and holder.id and holder.id < save.id else None
-    if earlier:
-        _try_move(storage, name, f"{name}.{earlier}")
+    if holder and holder.id and holder.order < draft.order:
+        aside = f"{name}.{holder.id}"
+        if draft.summary.overwrite:
+            with suppress(FileNotFoundError):  # Another daemon has finished meanwhile.
+                save.note_displaced(holder.id)
+        _try_move(storage, name, aside)
+        # If it has, what we moved was not what we had looked at.
+        if (moved := inspect(storage, aside)) and moved.id != holder.id:
+            _try_move(storage, aside, name)
     if not any(_try_move(storage, save.draft, each) for each in (name, f"{name}.{save.id}")):
         raise FileExistsError(errno.EEXIST, "File exists", str(storage.root / f"{name}.{save.id}"))
-    storage.sync("")
-    if earlier and draft.summary.overwrite:
-        remove(storage, f"{name}.{earlier}", earlier)
+
+
+def clear_up(save: SaveFolder, name: str) -> None:
+    """Once publication is durable: delete what was overwritten, and the save's own leavings."""
+    if earlier := save.displaced():
+        remove(save.storage, f"{name}.{earlier}", earlier)
+    save.discard()
 
 
 def locate(save: SaveFolder, name: str) -> Entry | None:

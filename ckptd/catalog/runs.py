@@ -32,13 +32,8 @@ def claim_run(storage: Storage) -> Run:
             storage.make_folder(folder, durable=True)
         _try_folder_rename(storage, f"{PRIVATE}/probe-{token}")
         # Checkpoints that were copied here from another root count too.
-        taken = [entry.id.run for entry in entries(storage) if entry.id]
-        taken += [int(name) for name in storage.names(_RUNS) if name.isdecimal()]
-        return next(
-            Run(number, token)
-            for number in count(max(taken, default=0) + 1)
-            if storage.create(_claim(number), token.encode(), via=PRIVATE) == token.encode()
-        )
+        turns = [int(entry.order[0]) for entry in entries(storage) if entry.id]
+        return Run(_claim_after(storage, max([_last_claim(storage), *turns]), token), token)
     except OSError as error:
         advice = (
             "Commits need hard links and folder renames, which bucket mounts lack. Use a local or "
@@ -51,6 +46,21 @@ def claim_run(storage: Storage) -> Run:
 
 def sees_run(storage: Storage, run: Run) -> bool:
     return storage.read(_claim(run.number)) == run.token.encode()
+
+
+def take_turn(storage: Storage, run: Run, turn: int) -> int:
+    """The turn for a run's next save: the one it has, unless another run has claimed since."""
+    last = _last_claim(storage)
+    return turn if last <= turn else _claim_after(storage, last, run.token)
+
+
+def _last_claim(storage: Storage) -> int:
+    return max((int(name) for name in storage.names(_RUNS) if name.isdecimal()), default=0)
+
+
+def _claim_after(storage: Storage, last: int, token: str) -> int:
+    ours = token.encode()
+    return next(n for n in count(last + 1) if storage.create(_claim(n), ours, via=PRIVATE) == ours)
 
 
 def _claim(number: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptd.catalog.commit import Abort, Commit, Outcome, SaveFolder
-from ckptd.catalog.publish import is_unpublished, locate, publish
+from ckptd.catalog.publish import clear_up, is_unpublished, locate, publish
 from ckptd.errors import CheckpointError
 from ckptd.format.tally import Tally
 
@@ -59,7 +59,8 @@ class Watch:
             publish(self.save)
         # Whoever renamed the folder may not have synced that yet.
         self.save.storage.sync("")
-        self.save.discard()
+        if self._may_act():
+            clear_up(self.save, outcome.name)
         entry = locate(self.save, outcome.name)
         if entry is None or entry.summary is None:
             return Published(outcome.name, {}, [])

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from typing import NamedTuple
 
@@ -47,16 +47,20 @@ class Job:
         self._shards: dict[int, Shard] = {}
         self._begun = asyncio.Lock()
         self._stopped = False
+        self._turn = 0
 
     def take(self, message: protocol.Message, memory: memoryview | None = None) -> None:
         """Queue a Part, or the Seal or Abandon that ends them."""
         self._inbox.put_nowait((message, memory))
 
-    async def write(self, previous: "Job | None") -> None:
-        if previous:
-            await previous.closed.wait()
-        del previous  # Or each job would keep all the earlier ones alive.
+    async def write(self, previous: "Job | None", take_turn: Callable[[], Awaitable[int]]) -> None:
         try:
+            try:
+                # At once: its place is that of its arrival, however long it then queues.
+                self._turn = await take_turn()
+            finally:
+                if previous:
+                    await previous.closed.wait()
             async with self._begun:
                 if not self._stopped and not await asyncio.to_thread(
                     self.save.begin, self._hello.rank, self._hello.timeout
@@ -142,6 +146,7 @@ class Job:
         self.save.vote(
             Index(
                 id=self.save.id,
+                turn=self._turn,
                 rank=self._hello.rank,
                 world_size=self._hello.world_size,
                 request=seal.request,

@@ -8,12 +8,12 @@ from typing import Any
 
 from ckptd import protocol
 from ckptd.catalog.commit import Abort, SaveFolder
-from ckptd.catalog.runs import Run, sees_run
+from ckptd.catalog.runs import Run, sees_run, take_turn
 from ckptd.daemon.channel import Channel
 from ckptd.daemon.job import Job
 from ckptd.daemon.mappings import Mappings
 from ckptd.daemon.node import Node
-from ckptd.errors import CheckpointError
+from ckptd.errors import CheckpointError, SaveError
 from ckptd.format.names import SaveId
 from ckptd.protocol import ProtocolError
 from ckptd.storage import Storage
@@ -69,6 +69,8 @@ class Session:
         self._last: Job | None = None
         self._last_report: asyncio.Task[None] | None = None
         self._left = False
+        self._turn = hello.run
+        self._turn_lock = asyncio.Lock()
 
     async def run(self) -> None:
         try:
@@ -108,15 +110,25 @@ class Session:
             watcher = self._node.watcher(save, self._hello)
             job = Job(save, self._hello, watcher, self._node.workers, self._channel.send)
             self._node.jobs.add(job)
-            self._spawn(job.write(self._last))
+            self._spawn(job.write(self._last, self._take_turn))
             self._last_report = self._spawn(self._report(job, self._last_report))
             self._open = self._last = job
         return self._open
 
+    async def _take_turn(self) -> int:
+        def take() -> int:
+            run = Run(self._hello.run, self._hello.token)
+            if not sees_run(self._storage, run):
+                raise SaveError("it has been removed or replaced. Make a new Client")
+            return take_turn(self._storage, run, self._turn) if self._hello.rank == 0 else 0
+
+        async with self._turn_lock:
+            self._turn = await asyncio.to_thread(take)
+            return self._turn
+
     async def _report(self, job: Job, previous: asyncio.Task[None] | None) -> None:
         if previous:
             await previous
-        del previous
         ending, counter = await job.ending(), job.save.id.counter
         if isinstance(ending, Abort):
             logging.warning("save %s of %s: %s", job.save.id, self._storage.root, ending.reason)

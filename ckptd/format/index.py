@@ -94,6 +94,8 @@ class Attachment(msgspec.Struct, frozen=True):
 
 class Index(msgspec.Struct):
     id: SaveId
+    # Only rank 0's counts: see Summary.
+    turn: Count
     rank: Count
     world_size: Positive
     request: Request

@@ -33,6 +33,9 @@ class Summary(msgspec.Struct):
     """The fields that a listing needs, which decode without the cost of the rest."""
 
     id: SaveId
+    # Saves are ordered by turn, then by counter. A run's turn is its own number, until it saves
+    # after another run has begun and so takes a new one.
+    turn: Count
     name: str
     step: Count
     time: float

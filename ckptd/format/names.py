@@ -1,6 +1,7 @@
 """How saves, tensors and files are named."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -19,7 +20,7 @@ _SHARD = re.compile(r"[^/]+/rank-\d+-part-\d+\.safetensors")
 
 
 class SaveId(NamedTuple):
-    """Identifies a save within a root, and orders it among the others."""
+    """Identifies a save within a root."""
 
     run: int
     counter: int
@@ -59,6 +60,12 @@ def shard_prefix(rank: int) -> str:
 
 def shard_path(folder: str, rank: int, number: int) -> str:
     return f"{folder}/{shard_prefix(rank)}{number:03d}.safetensors"
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder on the way to these files, the top one included."""
+    split = [path.split("/") for path in paths]
+    return {"/".join(names[:depth]) for names in split for depth in range(len(names))}
 
 
 def is_name(name: str) -> bool:

@@ -22,7 +22,7 @@ class Tally:
 
     def __init__(self, save_id: SaveId) -> None:
         self._id = save_id
-        self._world_size = 0
+        self._world_size = self._turn = 0
         self._requests: dict[int, Request] = {}
         self._digests: dict[int, str] = {}
         self._trees: defaultdict[str, dict[str, int]] = defaultdict(dict)
@@ -40,6 +40,8 @@ class Tally:
     def add(self, index: Index, index_digest: str) -> None:
         self._check_request(index)
         self._world_size = index.world_size
+        if index.rank == 0:
+            self._turn = index.turn
         self._requests[index.rank] = index.request
         self._digests[index.rank] = index_digest
         for item, tree in index.items.items():
@@ -64,6 +66,8 @@ class Tally:
     def manifest(self) -> Manifest:
         if any(self._dividers[group] != d.members for group, d in self._divisions.items()):
             raise SaveError(_UNEQUAL_REPLICAS)
+        if not (self._trees or self._attachments):
+            raise SaveError("the state was empty on every rank")
         layouts: dict[Layout, int] = {}
         sound: set[tuple[Shape, int]] = set()
         tensors = []
@@ -79,6 +83,7 @@ class Tally:
         metrics = {name: value for r in reversed(requests) for name, value in r.metrics.items()}
         return Manifest(
             id=self._id,
+            turn=self._turn,
             name=requests[0].name,
             step=requests[0].step,
             time=requests[0].time,
@@ -104,7 +109,8 @@ class Tally:
                 raise SaveError(
                     f"ranks disagree on the {name}: rank {rank} passed {theirs!r} and rank "
                     f"{index.rank} passed {ours!r}. Every rank must make the same calls to "
-                    "save_async, in the same order"
+                    "save_async, in the same order. If one made a call too many, later saves will "
+                    "fail too, until all make a new Client"
                 )
 
     def _add_replicas(self, index: Index) -> None:

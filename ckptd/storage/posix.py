@@ -116,9 +116,15 @@ class Storage:
         """Remove a folder if its file `marker` shows it to be the one meant.
 
         All goes through one descriptor, so a folder that takes the name meanwhile is safe. The
-        marker first becomes `tombstone`, so a crash leaves nothing that passes for whole.
+        marker first becomes `tombstone`, so a crash leaves nothing that passes for whole, and a
+        second call finishes the job. Of a symbolic link, only the link is removed.
         """
-        with suppress(FileNotFoundError), _opened(self.root / folder, os.O_DIRECTORY) as fd:
+        path = self.root / folder
+        if path.is_symlink():
+            path.unlink(missing_ok=True)
+            return
+        with suppress(FileNotFoundError), _opened(path, os.O_DIRECTORY | os.O_NOFOLLOW) as fd:
+            marker = tombstone if tombstone in os.listdir(fd) else marker
             with open(os.open(marker, os.O_RDONLY, dir_fd=fd), "rb") as file:
                 if not is_meant(file.read()):
                     return
@@ -130,7 +136,7 @@ class Storage:
                 else:
                     os.unlink(entry.name, dir_fd=fd)
             with suppress(OSError):  # Not empty: the name is another folder's by now.
-                os.rmdir(self.root / folder)
+                os.rmdir(path)
 
     @contextmanager
     def _temporary(self, folder: str) -> Iterator[Path]:

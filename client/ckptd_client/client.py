@@ -2,6 +2,7 @@
 
 import _thread
 import math
+import operator
 import os
 import platform
 import weakref
@@ -21,7 +22,7 @@ from ckptd_client.loading.report import LoadReport
 from ckptd_client.loading.resume import resume
 from ckptd_client.loading.saved import Rename
 from ckptd_client.loading.strictness import Strict
-from ckptd_client.ranks import Group, Ranks
+from ckptd_client.ranks import Group, Ranks, is_in_world
 from ckptd_client.saving.save import Save
 from ckptd_client.saving.saver import Saver
 from ckptd_client.staging.host import available_bytes
@@ -65,6 +66,13 @@ class Client:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}.")
         if max_host_bytes is not None and max_host_bytes < _SMALLEST_HOST_BYTES:
             raise ValueError(f"max_host_bytes must be at least {_SMALLEST_HOST_BYTES}.")
+        if operator.index(max_device_bytes or 0) < 0:
+            raise ValueError("max_device_bytes must not be negative.")
+        if distributed and not is_in_world() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise CheckpointError(
+                "This process is one of several, but has no process group yet. Make the Client "
+                "after init_process_group, or pass distributed=False to save alone."
+            )
         self._pid = os.getpid()
         self._timeout = float(timeout)
         self._ranks = ranks = Ranks(group, distributed)
@@ -161,6 +169,7 @@ class Client:
         rename: Rename = None,
     ) -> LoadReport:
         """Load that step, or the latest. Unlike `resume`, it never falls back on another."""
+        step = None if step is None else operator.index(step)
         self._settle()
         return load_step(self._storage, step, state, Options(self._ranks, strict, rename))
 

@@ -22,7 +22,7 @@ class Replicas(NamedTuple):
 
 class Ranks:
     def __init__(self, group: Group = None, distributed: bool = True) -> None:
-        initialized = dist.is_available() and dist.is_initialized()
+        initialized = is_in_world()
         self._group = group
         self._me = dist.get_rank() if initialized else 0
         if initialized and distributed and dist.get_rank(group) < 0:
@@ -65,6 +65,10 @@ class Ranks:
         results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
         result: T = results[0]
         return result
+
+
+def is_in_world() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def members_of(group: Group) -> tuple[int, ...]:

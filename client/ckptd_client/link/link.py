@@ -1,5 +1,7 @@
 """The connection to the daemon. It outlives any one daemon, and never blocks whoever sends."""
 
+import logging
+import math
 import os
 import select
 import socket
@@ -20,8 +22,10 @@ _RETRY_SECONDS = 0.05
 _IDLE_RETRY_SECONDS = 1.0
 # A daemon that was named but does not listen may be restarting. After this long it is a typo.
 _FIRST_CONNECT_SECONDS = 5.0
+_WARN_SECONDS = 5.0
 _MAX_DAEMONS_LOST = 10
 
+_log = logging.getLogger("ckptd")
 _open: WeakSet["Link"] = WeakSet()
 
 
@@ -41,15 +45,16 @@ class Link:
         self._next_counter = 0
         self._question: protocol.Message | None = None
         self._answer: protocol.Message | None = None
-        self._heard_at = time.monotonic()
-        self._trouble = "it does not respond"
-        self._closed = False
+        self._expected: type = protocol.Welcome
+        self._heard_at = self._retry_at = time.monotonic()
+        # What to blame if nothing is heard. Empty until the first try, which may start a daemon.
+        self._trouble = ""
+        self._was_welcomed = self._has_warned = self._closed = False
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._run, name="ckptd-link", daemon=True)
         _open.add(self)
-        self._thread.start()
         try:
-            self._await_answer(protocol.Welcome, _FIRST_CONNECT_SECONDS)
+            self._ask(None, protocol.Welcome, _FIRST_CONNECT_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -114,27 +119,28 @@ class Link:
         if self._socket:
             self._socket.close()
 
-    def _ask(self, question: protocol.Message, kind: type, patience: float) -> protocol.Message:
+    def _ask(
+        self, question: protocol.Message | None, kind: type, patience: float
+    ) -> protocol.Message:
+        """`patience` is how long to wait for a daemon to appear, if none is connected."""
         with self._changed:
-            self._question, self._answer, self._heard_at = question, None, time.monotonic()
-            self._post(question)
-        return self._await_answer(kind, patience)
-
-    def _await_answer(self, kind: type, patience: float) -> protocol.Message:
-        """`patience` is how long to wait while no daemon is connected."""
-        with self._changed:
+            self._question, self._expected, self._answer = question, kind, None
+            self._heard_at = time.monotonic()
+            if question:
+                self._post(question)
+            else:
+                self._thread.start()
             try:
-                while not isinstance(self._answer, kind):
-                    limit = self._hello.timeout if self._socket else patience
-                    late = time.monotonic() - self._heard_at > min(limit, self._hello.timeout)
-                    starting = self._trouble == "it does not respond" and not self._socket
-                    if isinstance(self._answer, protocol.Refused) or (late and not starting):
-                        raise SaveError(f"Cannot use {self._name}: {self._trouble}.")
+                while self._answer is None:
+                    limit = min(math.inf if self._socket else patience, self._hello.timeout)
+                    if self._trouble and time.monotonic() - self._heard_at > limit:
+                        break
                     self._changed.wait(_RETRY_SECONDS)
-                assert isinstance(self._answer, protocol.Message)
-                return self._answer
             finally:
                 self._question = None
+            if self._answer is None or isinstance(self._answer, protocol.Refused):
+                raise SaveError(f"Cannot use {self._name}: {self._trouble}.")
+            return self._answer
 
     def _post(self, message: protocol.Message, fd: int | None = None) -> None:
         if self._socket:
@@ -158,27 +164,36 @@ class Link:
                 self._saves[message.counter].sent.set()
 
     def _run(self) -> None:
-        connect_at = 0.0
-        while not self._closed:
-            if self._socket is None and (
-                self._saves or self._question or connect_at < time.monotonic()
-            ):
-                self._connect()
-                is_new = self._answer is None
-                connect_at = time.monotonic() + (0 if is_new else _IDLE_RETRY_SECONDS)
-            poller = select.poll()
-            poller.register(self._wakeup, select.POLLIN)
-            if self._socket:
-                poller.register(self._socket, select.POLLIN)
-            is_idle = self._socket and not self._outbox
-            seconds = min(1.0, self._hello.timeout / 4) if is_idle else _RETRY_SECONDS
-            if self._wakeup in dict(poller.poll(seconds * 1000)):
-                os.eventfd_read(self._wakeup)
-            with self._changed:
-                self._receive()
-                self._flush()
-                self._check_deadlines()
-                self._changed.notify_all()
+        try:
+            while not self._closed:
+                self._serve()
+        except (
+            Exception
+        ) as error:  # Nothing else minds the deadlines, so nothing may be left waiting.
+            _log.exception("The link to %s has broken.", self._name)
+            while not self._closed:
+                with self._changed:
+                    self._handle(protocol.Refused(f"the link to it broke with {error!r}"))
+                    self._changed.wait(_RETRY_SECONDS)
+
+    def _serve(self) -> None:
+        is_needed = self._saves or self._question or not self._was_welcomed
+        if self._socket is None and (is_needed or time.monotonic() > self._retry_at):
+            self._connect()
+            self._retry_at = time.monotonic() + _IDLE_RETRY_SECONDS
+        poller = select.poll()
+        poller.register(self._wakeup, select.POLLIN)
+        if self._socket:
+            poller.register(self._socket, select.POLLIN)
+        is_idle = self._socket and not self._outbox
+        seconds = min(1.0, self._hello.timeout / 4) if is_idle else _RETRY_SECONDS
+        if self._wakeup in dict(poller.poll(seconds * 1000)):
+            os.eventfd_read(self._wakeup)
+        with self._changed:
+            self._receive()
+            self._flush()
+            self._check_deadlines()
+            self._changed.notify_all()
 
     def _connect(self) -> None:
         try:
@@ -226,8 +241,12 @@ class Link:
             case protocol.Refused():
                 self._answer, self._trouble = message, message.reason
                 self._fail_all(f"{self._name} cannot be used: {message.reason}")
-            case protocol.Welcome() | protocol.Settled() | protocol.Left():
-                self._answer = message
+            case protocol.Welcome():
+                self._was_welcomed, self._has_warned = True, False
+            case protocol.Left():
+                self._closed = True
+        if isinstance(message, self._expected):
+            self._question, self._answer = None, message
         if save:
             self._tidy(save)
 
@@ -247,9 +266,13 @@ class Link:
     def _check_deadlines(self) -> None:
         timeout = self._hello.timeout
         for save in self._saves.values():
-            if not save.result and time.monotonic() - max(self._heard_at, save.active_at) > timeout:
+            silence = 0 if save.result else time.monotonic() - max(self._heard_at, save.active_at)
+            if silence > timeout:
                 reason = f"nothing was heard from {self._name} for {timeout:g} s: {self._trouble}"
                 save.end(protocol.Failed(save.counter, reason))
+            elif silence > _WARN_SECONDS and not self._has_warned:
+                self._has_warned = True
+                _log.warning("A save is waiting for %s: %s.", self._name, self._trouble)
         if self._socket is None:
             self._drop_ended()
 

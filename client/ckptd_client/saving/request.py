@@ -2,12 +2,20 @@
 
 import operator
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptd.errors import SaveError
 from ckptd.format.index import Request
-from ckptd.format.names import MAX_NAME_BYTES, is_attachment_path, is_name, step_name
+from ckptd.format.names import (
+    BARE,
+    MAX_NAME_BYTES,
+    folders_of,
+    is_attachment_path,
+    is_name,
+    item_folder,
+    step_name,
+)
 
 # Values and files travel in one message, and are held in memory by the daemon.
 MAX_VALUE_BYTES = 1 << 30
@@ -26,7 +34,7 @@ def make_request(
             f"'.', and at most {MAX_NAME_BYTES} bytes."
         )
     numbers = {}
-    for metric, value in (metrics or {}).items():
+    for metric, value in _entries("metrics", metrics):
         try:
             numbers[str.__str__(metric)] = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError, RuntimeError):
@@ -38,7 +46,7 @@ def make_request(
 
 
 def make_attachments(files: Mapping[str, bytes] | None) -> dict[str, bytes]:
-    for path, data in (files or {}).items():
+    for path, data in _entries("files", files):
         if not (isinstance(path, str) and is_attachment_path(path)):
             raise SaveError(
                 f"files: {path!r} must be a relative path, with no part that starts with '.', and "
@@ -49,7 +57,12 @@ def make_attachments(files: Mapping[str, bytes] | None) -> dict[str, bytes]:
     return {path: bytes(data) for path, data in (files or {}).items()}
 
 
-def check_size(items: dict[str, bytes], attachments: dict[str, bytes]) -> None:
+def check_contents(items: dict[str, bytes], attachments: dict[str, bytes]) -> None:
+    if clashes := attachments and attachments.keys() & {
+        *folders_of(attachments),
+        *map(item_folder, [*items, BARE]),
+    }:
+        raise SaveError(f"files: {min(clashes)!r} is also the name of a folder. Choose another.")
     sizes = {name: len(data) for name, data in (*items.items(), *attachments.items())}
     if sum(sizes.values()) > MAX_VALUE_BYTES:
         largest = max(sizes, key=sizes.__getitem__) or "the top level"
@@ -57,3 +70,9 @@ def check_size(items: dict[str, bytes], attachments: dict[str, bytes]) -> None:
             f"Values and files come to {sum(sizes.values())} bytes, most of them in {largest}, and "
             f"the limit is {MAX_VALUE_BYTES}. Keep bulk data in tensors or NumPy arrays."
         )
+
+
+def _entries(argument: str, value: Mapping[str, Any] | None) -> Iterable[tuple[str, Any]]:
+    if value is not None and not isinstance(value, Mapping):
+        raise SaveError(f"{argument} must be a dict by name, not {type(value).__name__}.")
+    return (value or {}).items()

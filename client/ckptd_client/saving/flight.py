@@ -1,0 +1,97 @@
+"""A save after its call has returned: the thread that finishes staging and waits for the end."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from pathlib import Path
+
+from ckptd import protocol
+from ckptd.catalog.listing import Checkpoint
+from ckptd.errors import CheckpointError, SaveError
+from ckptd_client.link.handover import Handover
+from ckptd_client.link.link import Link
+from ckptd_client.saving.save import Save
+from ckptd_client.saving.signals import HeldSignals
+from ckptd_client.staging.snapshot import Staged
+
+_log = logging.getLogger("ckptd")
+
+
+class EndedError(Exception):
+    """The save has failed elsewhere, so there is no point in staging more of it."""
+
+
+class Flight:
+    def __init__(self, link: Link, rank: int, signals: HeldSignals) -> None:
+        self.handover: Handover = link.open_save()
+        # Stands in for Thread.join, which takes a live thread for dead if it is interrupted.
+        self.landed = threading.Event()
+        self._link = link
+        self._rank = rank
+        self._signals = signals
+
+    def hand_over(self, staged: Staged, release: Callable[[], None]) -> None:
+        part, buffer = staged.part, staged.slot.buffer
+        message = protocol.Part(
+            self.handover.counter, part.number, buffer.id, part.shard, staged.sums
+        )
+        self._link.lend(self.handover, message, buffer.fd, release)
+
+    def check(self) -> None:
+        self._signals.allow_interrupt()
+        if self.handover.result:
+            raise EndedError
+
+    def abandon(self, error: BaseException) -> None:
+        cause = str(error).rstrip(".") if isinstance(error, CheckpointError) else repr(error)
+        reason = f"rank {self._rank} could not stage it: {cause}"
+        printable = reason.encode(errors="backslashreplace").decode()
+        self._link.conclude(self.handover, protocol.Abandon(self.handover.counter, printable))
+
+    def take_off(
+        self,
+        seal: protocol.Seal,
+        finish_staging: Callable[[], None],
+        previous: Save | None,
+        root: Path,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.save = Save(seal.request.step)
+
+        def fly() -> None:
+            try:
+                self._stage(seal, finish_staging)
+                self.handover.ended.wait()
+                futures.wait([previous] if previous else [])  # Saves resolve in order.
+                self._resolve(root, warn)
+            finally:
+                self.landed.set()
+
+        # Not a daemon thread: the interpreter waits for it, and so for the commit, at exit.
+        self.thread = threading.Thread(target=fly, name="ckptd-save", daemon=False)
+        self.thread.start()
+
+    def _stage(self, seal: protocol.Seal, finish_staging: Callable[[], None]) -> None:
+        try:
+            finish_staging()
+            self._link.conclude(self.handover, seal)
+        except Exception as error:
+            self.abandon(error)
+        (self.handover.sent if self.handover.last is seal else self.handover.ended).wait()
+        if isinstance(self.handover.result, protocol.Failed):
+            self.save.staged.set_exception(self._failure(self.handover.result))
+        else:
+            self.save.staged.set_result(None)
+
+    def _resolve(self, root: Path, warn: Callable[[str], None]) -> None:
+        if isinstance(result := self.handover.result, protocol.Committed):
+            for warning in result.warnings:
+                warn(warning)
+            self.save.set_result(Checkpoint(root / result.folder, self.save.step, result.metrics))
+        elif result:
+            _log.error("%s", failure := self._failure(result))
+            self.save.set_exception(failure)
+
+    def _failure(self, failed: protocol.Failed) -> SaveError:
+        return SaveError(f"The save of step {self.save.step} failed: {failed.reason}.")
