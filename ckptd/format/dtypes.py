@@ -33,6 +33,7 @@ DTYPES = {
     "float4_e2m1fn_x2": Dtype(1, "F4", 2),
     # Safetensors has no name for the rest, and one unknown name makes a whole file unreadable.
     "complex32": Dtype(4, "U8", 4),
+    "bcomplex32": Dtype(4, "U8", 4),
     "complex128": Dtype(16, "U8", 16),
     "bits16": Dtype(2, "U16"),
     **dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2"), Dtype(1, "U8")),

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import mmap
 import os
+import time
 from contextlib import ExitStack, suppress
 from itertools import count
 from weakref import WeakSet
@@ -23,7 +24,7 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE, _MAP_FIXED = 23, 25, 0x10
 _HUGE_PAGE_BYTES = 2 << 20
-HUGE = True
+_SLOW_COLLAPSE_SECONDS = 0.2
 _PREFAULT_BYTES = 16 << 20
 _PREFAULT_THREADS = 8
 
@@ -34,7 +35,7 @@ _open: WeakSet["Buffer"] = WeakSet()
 class Buffer:
     """Must be closed by its owner, once no copy is in flight and no view will be used again."""
 
-    def __init__(self, capacity: int, gpu: Gpu | None) -> None:
+    def __init__(self, capacity: int, gpu: Gpu | None, huge_pages: bool = False) -> None:
         self.id = next(_ids)
         self.capacity = capacity
         self.gpu = gpu
@@ -45,7 +46,8 @@ class Buffer:
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             address = _map(self.fd, capacity, undo)
             # Before pinning, which would fault the pages on one thread, under a host-wide lock.
-            _prefault(address, capacity, cpus_near(gpu.sysfs()) if gpu else os.sched_getaffinity(0))
+            cpus = cpus_near(gpu.sysfs()) if gpu else os.sched_getaffinity(0)
+            _prefault(address, capacity, cpus, huge_pages)
             if gpu and gpu.pin(address, capacity):
                 undo.callback(gpu.unpin, address)
             self.bytes = memoryview((ctypes.c_char * capacity).from_address(address)).cast("B")
@@ -74,24 +76,30 @@ def _map(fd: int, nbytes: int, undo: ExitStack) -> int:
     return address
 
 
-def _prefault(address: int, nbytes: int, cpus: set[int]) -> None:
+def _prefault(address: int, nbytes: int, cpus: set[int], huge_pages: bool) -> None:
     """Touch every page from `cpus`, which puts it on their NUMA node."""
 
     def touch(start: int) -> None:
+        nonlocal huge_pages
         with suppress(OSError):
             os.sched_setaffinity(0, cpus)  # Of this thread alone.
         length = min(_PREFAULT_BYTES, nbytes - start)
-        if HUGE:
-            huge = length - length % _HUGE_PAGE_BYTES
-            for at in range(0, huge, _HUGE_PAGE_BYTES):
-                ctypes.memset(address + start + at, 0, 1)
-            _libc.madvise(address + start, huge, _MADV_COLLAPSE)
+        huge_pages = huge_pages and _collapse(address + start, length - length % _HUGE_PAGE_BYTES)
         if _libc.madvise(address + start, length, _MADV_POPULATE_WRITE):
             if ctypes.get_errno() != errno.EINVAL:
                 raise _os_error(ctypes.get_errno())
             ctypes.memset(address + start, 0, length)  # Before Linux 5.14, and on gVisor.
 
     map_in_threads(touch, range(0, nbytes, _PREFAULT_BYTES), min(_PREFAULT_THREADS, len(cpus)))
+
+
+def _collapse(address: int, nbytes: int) -> bool:
+    """Ask for huge pages, and return whether to go on asking: a fragmented host is slow at it."""
+    start = time.monotonic()
+    for at in range(0, nbytes, _HUGE_PAGE_BYTES):
+        ctypes.memset(address + at, 0, 1)  # Only a range with a page in it is collapsed.
+    failed = _libc.madvise(address, nbytes, _MADV_COLLAPSE)
+    return not failed and time.monotonic() - start < _SLOW_COLLAPSE_SECONDS
 
 
 def _os_error(code: int) -> OSError:

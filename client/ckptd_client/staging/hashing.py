@@ -1,8 +1,8 @@
-"""Hashing CPU tensors during their copy, on hosts with few cores.
+"""Sparing the daemon work on hosts with few cores, where it would take them from training.
 
-There the daemon's hashing would take its cores from training, and read all the memory again. The
-copy mostly waits for memory, so hashing each block while it is in the cache is close to free. With
-more cores, torch's own copy is the faster, and the daemon has cores to spare.
+The copy mostly waits for memory, so hashing each block while it is in the cache is close to free,
+and huge pages make the daemon's write cheaper. With more cores, torch's own copy is the faster, and
+the daemon has cores to spare.
 """
 
 import ctypes
@@ -11,8 +11,8 @@ import os
 import torch
 
 from ckptd.format.checksums import BLOCK_BYTES, block_sums
+from ckptd_client.staging.buffer import Buffer
 from ckptd_client.staging.plan import Part
-from ckptd_client.staging.pool import Slot
 from ckptd_client.staging.threads import map_in_threads
 
 _FEW_CORES = 4
@@ -20,25 +20,35 @@ _TASK_BYTES = 8 * BLOCK_BYTES
 _SMALLEST_PART_BYTES = 16 << 20
 
 
-def pays_to_hash(part: Part, sources: list[list[torch.Tensor]]) -> bool:
+def competes_for_cores(part: Part) -> bool:
     return (
         part.device.type == "cpu"
-        and part.size >= max(_SMALLEST_PART_BYTES, BLOCK_BYTES * sum(map(len, sources)))
+        and not part.deferred
+        and part.size >= _SMALLEST_PART_BYTES
         and len(os.sched_getaffinity(0)) <= _FEW_CORES
+    )
+
+
+def pays_to_hash(part: Part, sources: list[list[torch.Tensor]]) -> bool:
+    return (
+        competes_for_cores(part)
+        and part.size >= BLOCK_BYTES * sum(map(len, sources))
         and all(t.is_contiguous() and not (t.is_conj() or t.is_neg()) for b in sources for t in b)
     )
 
 
-def copy_and_hash(part: Part, slot: Slot, sources: list[list[torch.Tensor]]) -> bytes:
+def copy_and_hash(
+    part: Part, buffer: Buffer, views: list[list[torch.Tensor]], sources: list[list[torch.Tensor]]
+) -> bytes:
     """Return the part's checksums, just as the daemon would compute them."""
-    image, base = slot.buffer.bytes, slot.buffer.tensor.data_ptr()
+    image, base = buffer.bytes, buffer.tensor.data_ptr()
     tasks = sorted(
         (
             target.data_ptr() - base + at,
             source.data_ptr() + at,
             min(_TASK_BYTES, target.nbytes - at),
         )
-        for targets, batch in zip(slot.views, sources, strict=True)
+        for targets, batch in zip(views, sources, strict=True)
         for target, source in zip(targets, batch, strict=True)
         for at in range(0, target.nbytes, _TASK_BYTES)
     )

@@ -11,6 +11,7 @@ from ckptd.errors import SaveError
 from ckptd.format.image import aligned
 from ckptd_client.staging import cuda
 from ckptd_client.staging.buffer import Buffer
+from ckptd_client.staging.hashing import competes_for_cores
 from ckptd_client.staging.plan import Part, Plan
 
 _log = logging.getLogger("ckptd")
@@ -111,7 +112,7 @@ class Pool:
             self._on_drop(buffer.id)
             buffer.close()
         try:
-            slot = Slot(Buffer(capacity, cuda.gpu_for(part.device)))
+            slot = Slot(Buffer(capacity, cuda.gpu_for(part.device), competes_for_cores(part)))
         except OSError as error:
             raise SaveError(
                 f"Cannot allocate {capacity} bytes of shared memory: {error}. Lower "

@@ -139,7 +139,7 @@ class Snapshot:
     def _copy_straight(self, part: Part) -> None:
         staged, sources, gpu = self._acquire(part), self._sources(part), self._gpu_of[part]
         if not self.gpus and pays_to_hash(part, sources):
-            staged.sums = copy_and_hash(part, staged.slot, sources)
+            staged.sums = copy_and_hash(part, staged.slot.buffer, staged.slot.views, sources)
         else:
             self._queue(part, staged.slot.views, sources)
             staged.event = gpu and gpu.mark()
