@@ -21,6 +21,7 @@ from typing import Any
 import msgspec
 
 from ckptd.format.index import Count, Division, Positive, Request
+from ckptd.format.retention import Policy
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 2000 << 20
@@ -47,6 +48,7 @@ class Hello(Message):
     world_size: Positive
     umask: Count
     timeout: float
+    policy: Policy
     # The first save that this connection will hand over.
     counter: Count
 

@@ -14,6 +14,7 @@ import torch
 from ckptd import protocol
 from ckptd.catalog.runs import claim_run
 from ckptd.format.index import Shard
+from ckptd.format.retention import Policy
 from ckptd.storage import Storage
 from ckptd_client import Client, checkpoints, read
 from ckptd_client.link import launch
@@ -105,7 +106,9 @@ def test_the_command_refuses_a_socket_in_use_and_spares_other_files(daemon, tmp_
 
 def greet(daemon, root, **changes):
     run = claim_run(Storage(root))
-    hello = protocol.Hello(protocol.VERSION, os.getpid(), bytes(root), *run, 0, 1, 0o22, 30.0, 0)
+    hello = protocol.Hello(
+        protocol.VERSION, os.getpid(), bytes(root), *run, 0, 1, 0o22, 30.0, Policy(), 0
+    )
     sock = launch.connect(daemon.socket)
     sock.settimeout(30)
     protocol.send(sock, msgspec.structs.replace(hello, **changes))

@@ -64,7 +64,8 @@ class SaveFolder:
             return False
         self.storage.make_folder(f"{self.draft}/{RANKS}")
         self.beat(timeout)
-        return True
+        # If the save ended while we looked, what we have made is a new folder, and stays empty.
+        return self.outcome() is None
 
     def write_shard(
         self, path: str, pages: memoryview, size: int, progress: Callable[[], None]

@@ -2,6 +2,8 @@
 
 import math
 import os
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,6 +85,31 @@ def entries(storage: Storage) -> list[Entry]:
 def checkpoints(root: str | os.PathLike[str]) -> list[Checkpoint]:
     """The committed checkpoints under `root`, oldest first, less any with a damaged manifest."""
     return [entry.checkpoint() for entry in entries(Storage(root)) if entry.summary]
+
+
+def follow(
+    root: str | os.PathLike[str], *, poll_seconds: float = 1.0, timeout: float = math.inf
+) -> Iterator[Checkpoint]:
+    """Yield each checkpoint under `root` once: those that are there, then each as it commits.
+
+    It ends once it has waited `timeout` seconds for a new one. Retention may remove a checkpoint
+    while you read it, and the load then raises NotFoundError.
+    """
+    storage = Storage(root)
+    seen: set[SaveId | None] = set()
+    deadline = time.monotonic() + timeout
+    while True:
+        # Listed anew each time, since the caller may take long over each. Of copies, the last is
+        # the original.
+        unseen = {e.id: e for e in entries(storage) if e.summary and e.id not in seen}
+        if entry := next(iter(unseen.values()), None):
+            seen.add(entry.id)
+            yield entry.checkpoint()
+            deadline = time.monotonic() + timeout
+        elif (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(poll_seconds, left))
+        else:
+            return
 
 
 def find(storage: Storage, step: int | None = None) -> Entry:

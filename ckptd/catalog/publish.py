@@ -5,16 +5,16 @@ from contextlib import suppress
 
 from ckptd.catalog.commit import SaveFolder
 from ckptd.catalog.listing import Entry, entries, inspect
+from ckptd.catalog.pruning import judge, prune, remove
 from ckptd.errors import CorruptError
-from ckptd.format.manifest import Summary, decode_manifest
-from ckptd.format.names import MANIFEST, TOMBSTONE, SaveId
+from ckptd.format.names import MANIFEST
+from ckptd.format.retention import Policy
 from ckptd.storage import Storage
 
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
 
 
 def is_unpublished(save: SaveFolder) -> bool:
-    # A late writer can make the folder anew after publication, but never its manifest.
     return MANIFEST in save.storage.names(save.draft)
 
 
@@ -30,6 +30,11 @@ def publish(save: SaveFolder) -> None:
         return
     if draft.summary is None:
         raise CorruptError(draft.damage)
+    # A late writer and a slow counter can make a folder anew between them, but not its votes.
+    if len(save.voters()) < draft.summary.world_size:
+        if any(entry.order >= draft.order for entry in entries(storage)):
+            return
+        raise CorruptError(f"{draft.path} was committed, but some of its votes are not there")
     name = draft.summary.name
     holder = inspect(storage, name)
     if holder and holder.id and holder.order < draft.order:
@@ -45,10 +50,12 @@ def publish(save: SaveFolder) -> None:
         raise FileExistsError(errno.EEXIST, "File exists", str(storage.root / f"{name}.{save.id}"))
 
 
-def clear_up(save: SaveFolder, name: str) -> None:
-    """Once publication is durable: delete what was overwritten, and the save's own leavings."""
+def clear_up(save: SaveFolder, name: str, policy: Policy) -> None:
+    """Once publication is durable: delete what the save has made needless, and its leavings."""
     if earlier := save.displaced():
         remove(save.storage, f"{name}.{earlier}", earlier)
+    if policy:
+        prune(save.storage, judge(save.storage, policy, save.id))
     save.discard()
 
 
@@ -58,18 +65,6 @@ def locate(save: SaveFolder, name: str) -> Entry | None:
         if (entry := inspect(save.storage, folder)) and entry.id == save.id:
             return entry
     return next((entry for entry in entries(save.storage) if entry.id == save.id), None)
-
-
-def remove(storage: Storage, folder: str, save_id: SaveId) -> None:
-    """Delete the checkpoint in `folder`, provided that it is the one with this id."""
-
-    def is_meant(manifest: bytes) -> bool:
-        try:
-            return decode_manifest(manifest, Summary, folder).id == save_id
-        except CorruptError:
-            return False
-
-    storage.remove_if(folder, MANIFEST, TOMBSTONE, is_meant)
 
 
 def _try_move(storage: Storage, source: str, target: str) -> bool:

@@ -4,8 +4,10 @@ import time
 from contextlib import suppress
 
 from ckptd.catalog.commit import SAVES, Abort, SaveFolder
+from ckptd.catalog.pruning import finish_removals
 from ckptd.catalog.watch import Watch
 from ckptd.format.names import SaveId
+from ckptd.format.retention import Policy
 from ckptd.storage import Storage
 
 # A daemon that is writing beats every second. After this long, none is.
@@ -20,8 +22,9 @@ def recover(storage: Storage, timeout: float) -> list[SaveId]:
     Return the saves that were begun but never finished. Those past their deadline are aborted and
     removed. The rest are left, for a daemon that is merely slow may still commit them.
     """
+    finish_removals(storage)
     ids = sorted(filter(None, map(SaveId.parse, storage.names(SAVES))))
-    watches = [Watch(SaveFolder(storage, save_id), None, leads=True) for save_id in ids]
+    watches = [Watch(SaveFolder(storage, save_id), None, Policy(), leads=True) for save_id in ids]
     return [watch.save.id for watch in watches if not _finish(watch, timeout)]
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ckptd.catalog.commit import Abort, Commit, Outcome, SaveFolder
 from ckptd.catalog.publish import clear_up, is_unpublished, locate, publish
 from ckptd.errors import CheckpointError
+from ckptd.format.retention import Policy
 from ckptd.format.tally import Tally
 
 # How long the others leave to the leader a step that it could take.
@@ -29,6 +30,7 @@ class Watch:
         self,
         save: SaveFolder,
         world_size: int | None,
+        policy: Policy,
         *,
         leads: bool = False,
         clock: Callable[[], float] = time.monotonic,
@@ -36,6 +38,7 @@ class Watch:
         self.save = save
         self.leads = leads
         self._world_size = world_size
+        self._policy = policy
         self._clock = clock
         self._tally = Tally(save.id)
         self._counted: set[int] = set()
@@ -59,12 +62,17 @@ class Watch:
             publish(self.save)
         # Whoever renamed the folder may not have synced that yet.
         self.save.storage.sync("")
-        if self._may_act():
-            clear_up(self.save, outcome.name)
         entry = locate(self.save, outcome.name)
-        if entry is None or entry.summary is None:
-            return Published(outcome.name, {}, [])
-        return Published(entry.path.name, entry.checkpoint().metrics, entry.summary.warnings)
+        published = Published(outcome.name, {}, [])
+        if entry and entry.summary:
+            metrics = entry.checkpoint().metrics
+            published = Published(entry.path.name, metrics, entry.summary.warnings)
+        try:
+            if self._may_act():
+                clear_up(self.save, outcome.name, self._policy)
+        except (OSError, CheckpointError) as error:  # The save itself is safe.
+            published.warnings.append(f"Old checkpoints could not be removed: {error}")
+        return published
 
     def give_up(self, timeout: float) -> Outcome:
         absent = sorted(set(range(self._world_size or 0)) - self._voters)

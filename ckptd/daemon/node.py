@@ -25,9 +25,7 @@ class Node:
         self._watchers: WeakValueDictionary[tuple[str, int], Watcher] = WeakValueDictionary()
 
     def watcher(self, save: SaveFolder, hello: Hello) -> Watcher:
-        watcher = self._watchers.setdefault(
-            (hello.token, save.id.counter), Watcher(save, hello.world_size, hello.timeout)
-        )
+        watcher = self._watchers.setdefault((hello.token, save.id.counter), Watcher(save, hello))
         if hello.rank == 0:
             watcher.lead()
         return watcher

@@ -9,6 +9,7 @@ from contextlib import suppress
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.watch import Ending, Watch
 from ckptd.errors import CheckpointError
+from ckptd.protocol import Hello
 
 _FIRST_DELAY = 0.002
 _LONGEST_DELAY = 0.25
@@ -16,10 +17,10 @@ _BEAT_SECONDS = 1.0
 
 
 class Watcher:
-    def __init__(self, save: SaveFolder, world_size: int, timeout: float) -> None:
+    def __init__(self, save: SaveFolder, hello: Hello) -> None:
         self._save = save
-        self._world_size = world_size
-        self._timeout = timeout
+        self._hello = hello
+        self._timeout = hello.timeout
         self._leads = False
         self._task: asyncio.Task[Ending] | None = None
         self._wake = asyncio.Event()
@@ -49,7 +50,7 @@ class Watcher:
         return await self._task
 
     async def _watch(self) -> Ending:
-        watch = Watch(self._save, self._world_size)
+        watch = Watch(self._save, self._hello.world_size, self._hello.policy)
         beat_seconds = min(_BEAT_SECONDS, self._timeout / 4)
         last_beat, delay = time.monotonic(), _LONGEST_DELAY
         while True:

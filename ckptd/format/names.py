@@ -9,6 +9,8 @@ MANIFEST = "manifest.json"
 RANKS = "ranks"
 # What a manifest is renamed to, first of all, when its checkpoint is deleted.
 TOMBSTONE = ".removed"
+# An empty file that keeps its checkpoint from being deleted.
+PIN = ".pinned"
 # The item that holds a state's top-level tensors and values.
 BARE = ""
 MAX_NAME_BYTES = 200

@@ -1,7 +1,8 @@
 """Asynchronous checkpoints for PyTorch. Start with `Client`."""
 
-from ckptd.catalog.listing import Checkpoint, checkpoints
+from ckptd.catalog.listing import Checkpoint, checkpoints, follow
 from ckptd.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, SaveError
+from ckptd.format.retention import Best
 from ckptd_client.client import Client
 from ckptd_client.loading.load import load
 from ckptd_client.loading.read import read
@@ -13,6 +14,7 @@ from ckptd_client.state.rng import RNG
 
 __all__ = [
     "RNG",
+    "Best",
     "Checkpoint",
     "CheckpointError",
     "Client",
@@ -26,6 +28,7 @@ __all__ = [
     "SaveError",
     "Sharded",
     "checkpoints",
+    "follow",
     "load",
     "read",
     "register_codec",

@@ -15,6 +15,8 @@ from typing import Any, Self
 from ckptd import protocol
 from ckptd.catalog.runs import Run, claim_run
 from ckptd.errors import CheckpointError, SaveError
+from ckptd.format.names import is_name
+from ckptd.format.retention import Best, Policy
 from ckptd.storage import Storage
 from ckptd_client.link.link import Link
 from ckptd_client.loading.load import Options, load_step
@@ -39,6 +41,9 @@ class Client:
     calls on each, in the same order.
 
     Args:
+        keep_last, keep_best, keep_every: After each commit, earlier checkpoints go unless they
+            are among the last, or the best, or their step is a multiple. With none of these,
+            nothing is ever deleted.
         overlap: A promise that between a save and the next `optimizer.step()`, nothing changes
             parameters or optimizer state. Their copy then runs behind forward and backward.
         distributed: If False, this process saves and loads alone.
@@ -54,6 +59,9 @@ class Client:
         self,
         root: str | os.PathLike[str],
         *,
+        keep_last: int | None = None,
+        keep_best: Best | None = None,
+        keep_every: int | None = None,
         overlap: bool = False,
         group: Group = None,
         distributed: bool = True,
@@ -73,6 +81,7 @@ class Client:
                 "This process is one of several, but has no process group yet. Make the Client "
                 "after init_process_group, or pass distributed=False to save alone."
             )
+        self._policy = Policy(keep_last, keep_best, keep_every)
         self._pid = os.getpid()
         self._timeout = float(timeout)
         self._ranks = ranks = Ranks(group, distributed)
@@ -150,6 +159,16 @@ class Client:
         self._saver.join()
         self._saver.raise_unobserved()
 
+    def remove(self, name: str) -> None:
+        """Delete the checkpoint of that name, unless it is pinned, once the saves in flight have
+        committed. If one of them fails, or the last one did, it stays. `wait` covers this.
+        """
+        self._check_open()
+        if not (isinstance(name, str) and is_name(name)):
+            raise ValueError(f"{name!r} is not the name of a folder in the root.")
+        if self._ranks.rank == 0:
+            self._saver.remove(name)
+
     def resume(
         self, state: MutableMapping[str, Any], *, strict: Strict = True, rename: Rename = None
     ) -> LoadReport | None:
@@ -215,6 +234,7 @@ class Client:
             world_size=self._ranks.size,
             umask=umask,
             timeout=self._timeout,
+            policy=self._policy,
             counter=0,
         )
 

@@ -15,6 +15,7 @@ import msgspec
 
 from ckptd import protocol
 from ckptd.errors import SaveError
+from ckptd.format.names import SaveId
 from ckptd_client.link import launch
 from ckptd_client.link.handover import Handover, Lent, Outgoing
 
@@ -58,6 +59,10 @@ class Link:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def next_id(self) -> SaveId:
+        return SaveId(self._hello.run, self._next_counter)
 
     def open_save(self) -> Handover:
         with self._changed:

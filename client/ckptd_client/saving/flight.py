@@ -27,6 +27,7 @@ class Flight:
         self.handover: Handover = link.open_save()
         # Stands in for Thread.join, which takes a live thread for dead if it is interrupted.
         self.landed = threading.Event()
+        self.committed: futures.Future[bool] = futures.Future()
         self._link = link
         self._rank = rank
         self._signals = signals
@@ -63,6 +64,7 @@ class Flight:
             try:
                 self._stage(seal, finish_staging)
                 self.handover.ended.wait()
+                self.committed.set_result(isinstance(self.handover.result, protocol.Committed))
                 futures.wait([previous] if previous else [])  # Saves resolve in order.
                 self._resolve(root, warn)
             finally:

@@ -13,6 +13,7 @@ from ckptd.errors import SaveError
 from ckptd_client.link.link import Link
 from ckptd_client.ranks import Ranks
 from ckptd_client.saving.flight import EndedError, Flight
+from ckptd_client.saving.removal import remove_after
 from ckptd_client.saving.request import check_contents, make_attachments, make_request
 from ckptd_client.saving.save import Save
 from ckptd_client.saving.signals import HeldSignals
@@ -47,6 +48,8 @@ class Saver:
         self._stager = stager
         self._overlap = overlap
         self._flights: list[Flight] = []
+        self._last_committed: list[futures.Future[bool]] = []
+        self._removals: list[futures.Future[bool]] = []
         self._busy = threading.Lock()
         self._warned: set[str] = set()
 
@@ -70,6 +73,7 @@ class Saver:
         with self._turn() as signals:
             # Even a refused save takes its number, so that all ranks go on counting alike.
             flight = Flight(self._link, self._ranks.rank, signals)
+            self._last_committed = [flight.committed]
             counter, has_more = flight.handover.counter, False
             try:
                 request = make_request(step, metrics, name, overwrite)
@@ -86,6 +90,7 @@ class Saver:
             except BaseException as error:
                 flight.abandon(error)
                 if not isinstance(error, EndedError):
+                    flight.committed.set_result(False)
                     raise
             previous = self._flights[-1].save if self._flights else None
             flight.take_off(seal, self._stager.finish, previous, self._root, self._warn_once)
@@ -97,7 +102,14 @@ class Saver:
         self.raise_unobserved(but=flight)
         return flight.save
 
+    def remove(self, name: str) -> None:
+        in_flight = [flight.committed for flight in self._flights if not flight.save.observed]
+        self._removals = [removal for removal in self._removals if not removal.done()]
+        earlier = [*in_flight, *self._last_committed, *self._removals]
+        self._removals.append(remove_after(self._root, name, earlier, self._link.next_id))
+
     def join(self) -> None:
+        futures.wait(self._removals)
         flights = list(self._flights)
         if any(flight.thread is threading.current_thread() for flight in flights):
             futures.wait([flight.save for flight in flights])  # A done-callback is waiting.

@@ -1,0 +1,96 @@
+"""Pinning and deleting checkpoints. A deletion goes by identity, never by path alone."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.catalog.listing import Entry, entries, inspect
+from ckptd.errors import CorruptError, NotFoundError
+from ckptd.format.manifest import Summary, decode_manifest
+from ckptd.format.names import MANIFEST, PIN, TOMBSTONE, SaveId
+from ckptd.format.retention import Candidate, Policy, reasons_to_keep
+from ckptd.storage import Storage
+
+
+class Verdict(NamedTuple):
+    entry: Entry
+    # With none, it goes.
+    reasons: list[str]
+
+
+def judge(storage: Storage, policy: Policy, latest: SaveId | None = None) -> list[Verdict]:
+    """Every checkpoint, oldest first, with the reasons to keep it. Any after `latest` stays."""
+    found = entries(storage)
+    ours = [entry for entry in found if entry.summary and not _is_copy(entry)]
+    if latest:
+        ours = ours[: next((n + 1 for n, entry in enumerate(ours) if entry.id == latest), 0)]
+    saved = [Candidate(c.step, c.metrics) for c in map(Entry.checkpoint, ours)]
+    reasons = dict(zip((e.path for e in ours), reasons_to_keep(saved, policy), strict=True))
+    return [
+        Verdict(
+            entry,
+            reasons.get(entry.path, [_why_exempt(entry)])
+            + ["pinned"] * is_pinned(storage, entry.path.name),
+        )
+        for entry in found
+    ]
+
+
+def prune(storage: Storage, verdicts: list[Verdict]) -> None:
+    for entry, reasons in verdicts:
+        if entry.id and not reasons:
+            remove(storage, entry.path.name, entry.id)
+
+
+def remove(storage: Storage, folder: str, save_id: SaveId) -> None:
+    """Delete the checkpoint in `folder`, provided that it has this id and is not pinned."""
+
+    def is_meant(manifest: bytes) -> bool:
+        return _id_in(manifest) == save_id and not is_pinned(storage, folder)
+
+    storage.remove_if(folder, MANIFEST, TOMBSTONE, is_meant)
+
+
+def finish_removals(storage: Storage) -> None:
+    """Clear away what a crash left half deleted."""
+    for folder in storage.names(""):
+        if not folder.startswith(".") and folder != "lost+found":
+            save_id = _id_in(storage.read(f"{folder}/{TOMBSTONE}") or b"")
+            if save_id:
+                remove(storage, folder, save_id)
+
+
+def is_pinned(storage: Storage, folder: str) -> bool:
+    return PIN in storage.names(folder)
+
+
+def set_pinned(checkpoint: Path, pinned: bool) -> None:
+    storage = Storage(checkpoint)
+    before = inspect(storage, "")
+    if before and pinned:
+        storage.put(PIN, b"", via="")
+    elif before:
+        storage.remove(PIN)
+    after = before and inspect(storage, "")
+    if not (before and after and after.id == before.id):
+        raise NotFoundError(f"{checkpoint} is not a checkpoint. Name one of those in a root.")
+    storage.sync("")
+
+
+def _id_in(manifest: bytes) -> SaveId | None:
+    try:
+        return decode_manifest(manifest, Summary, "").id
+    except CorruptError:
+        return None
+
+
+def _is_copy(entry: Entry) -> bool:
+    """Whether somebody gave it a name that ckptd would not have."""
+    name = re.escape(entry.summary.name) if entry.summary else ""
+    return entry.path.is_symlink() or not re.fullmatch(rf"{name}(\.{entry.id})?", entry.path.name)
+
+
+def _why_exempt(entry: Entry) -> str:
+    if entry.summary is None:
+        return "damaged"
+    return "renamed copy" if _is_copy(entry) else "saved later"
