@@ -1,0 +1,239 @@
+"""The commit through a crash at every step, and through races between all who may take part."""
+
+import os
+import shutil
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import pytest
+
+from ckptd.catalog import recovery
+from ckptd.catalog.commit import Abort, Commit, SaveFolder
+from ckptd.catalog.listing import entries
+from ckptd.catalog.pruning import remove
+from ckptd.catalog.runs import claim_run
+from ckptd.catalog.watch import Published
+from ckptd.format.names import SaveId
+from ckptd.format.retention import Policy
+from ckptd.format.tally import Tally
+from ckptd.storage import Storage
+from support.simulation import (
+    Disk,
+    Interleaving,
+    commit,
+    hand_over,
+    intercept,
+    see_through,
+    whole_saves,
+)
+
+FIRST, SECOND, THIRD, NEXT_RUN = SaveId(1, 0), SaveId(1, 1), SaveId(1, 2), SaveId(2, 0)
+WAYS = {
+    "kept": {},
+    "pruned": {"policy": Policy(keep_last=1)},
+    "displaced": {"name": "last"},
+    "overwritten": {"name": "last", "overwrite": True},
+}
+
+
+@pytest.fixture(autouse=True)
+def no_patience(monkeypatch):
+    monkeypatch.setattr(recovery, "_QUIET_SECONDS", -1)
+
+
+@pytest.fixture
+def claimed(root):
+    claim_run(Storage(root))
+    return root
+
+
+def recover(root):
+    return recovery.recover(Storage(root), timeout=60)
+
+
+@pytest.mark.parametrize("aftermath", ["crash", "power_loss", "power_loss_with_names"])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_crash_at_any_step_tears_nothing_and_loses_nothing(root, tmp_path, way, aftermath):
+    disk, acknowledged, scenes = Disk(root), [], []
+
+    def take_scene():
+        scenes.append((tmp_path / str(len(scenes)), acknowledged[-1]))
+        getattr(disk, f"after_{aftermath}")(scenes[-1][0])
+
+    @contextmanager
+    def around(name, arguments):
+        yield
+        if name == "fsync":
+            disk.note_sync(arguments[0])
+        if acknowledged and name != "listdir":
+            take_scene()
+
+    with pytest.MonkeyPatch.context() as patch:
+        intercept(patch, around)
+        claim_run(Storage(root))
+        for save_id in (FIRST, SECOND):
+            assert isinstance(commit(root, save_id, **WAYS[way]), Published)
+            acknowledged.append(save_id)
+    take_scene()
+    disk.close()
+
+    seen = set()
+    for scene, last_acknowledged in scenes:
+        before = whole_saves(scene)
+        assert max(before) >= last_acknowledged
+        had_all_votes = len(SaveFolder(Storage(scene), SECOND).voters()) == 2
+        recover(scene)
+        after = whole_saves(scene)
+        assert max(after) == (SECOND if had_all_votes else max(before))
+        assert len(set(after)) == len(after)
+        assert FIRST in after or way in ("pruned", "overwritten")
+        assert not list(scene.glob("*/.removed"))
+        assert isinstance(commit(scene, NEXT_RUN, **WAYS[way]), Published)
+        assert whole_saves(scene)[-1] == NEXT_RUN
+        seen.add((max(before), max(after)))
+    assert len(scenes) > 40
+    assert {(FIRST, FIRST), (SECOND, SECOND)} <= seen
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_daemons_a_recoverer_and_retention_may_race_in_any_order(tmp_path, monkeypatch, way):
+    options = dict(WAYS[way])
+    policy = options.pop("policy", None)
+    endings = set()
+
+    def daemon(root, rank, leads):
+        found = []
+        for save_id in (SECOND, THIRD):
+            with suppress(FileNotFoundError):  # The folder went while it was being made.
+                hand_over(root, save_id, rank, **options)
+            found.append(isinstance(see_through(root, save_id, policy, leads), Published))
+        return found
+
+    @contextmanager
+    def around(name, arguments):
+        interleaving.maybe_switch()
+        yield
+
+    interleaving = Interleaving(0)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    intercept(monkeypatch, around)
+    for seed in range(int(os.environ.get("INTERLEAVINGS", "60"))):
+        claim_run(Storage(root := tmp_path / str(seed)))
+        commit(root, FIRST, **options)
+        actors = {
+            "leader": partial(daemon, root, 0, True),
+            "follower": partial(daemon, root, 1, False),
+            "second hand-over": partial(daemon, root, 1, False),
+            "recoverer": lambda root=root: [recover(root) for _ in range(3)],
+            "lister": lambda root=root: [entries(Storage(root)) for _ in range(8)],
+        }
+        if seed % 3 == 0:
+            actors["deadline"] = lambda root=root: [
+                *(entries(Storage(root)) for _ in range(20)),
+                SaveFolder(Storage(root), SECOND).abort("too late"),
+            ]
+        results = (interleaving := Interleaving(seed)).run(actors)
+
+        assert results["leader"] == results["follower"] == results["second hand-over"], seed
+        assert all(found and not any(e.damage for e in found) for found in results["lister"]), seed
+        committed = [
+            FIRST,
+            *(i for i, ok in zip((SECOND, THIRD), results["leader"], strict=True) if ok),
+        ]
+        assert committed == [FIRST, SECOND, THIRD] or "deadline" in actors, seed
+        recover(root)
+        expected = committed[-1:] if way in ("pruned", "overwritten") else committed
+        assert whole_saves(root) == expected, seed
+        assert "name" not in options or entries(Storage(root))[-1].path.name == "last", seed
+        endings.add(len(committed))
+        shutil.rmtree(root)
+    assert endings == {2, 3}
+
+
+def test_a_second_hand_over_writes_nothing(claimed):
+    def files():
+        return {path: path.stat().st_ino for path in claimed.rglob("*")}
+
+    hand_over(claimed, FIRST, 0)
+    voted = files()
+    hand_over(claimed, FIRST, 0)
+    assert files() == voted
+    commit(claimed, FIRST)
+    published = files()
+    hand_over(claimed, FIRST, 0)
+    assert files() == published
+
+
+def counted(save):
+    tally = Tally(save.id)
+    for rank in range(2):
+        hand_over(save.storage.root, save.id, rank)
+        tally.add(*save.read_vote(rank))
+    return tally.manifest()
+
+
+def test_a_slow_daemon_does_not_revive_a_published_save(claimed):
+    manifest = counted(save := SaveFolder(Storage(claimed), FIRST))
+    save.commit(manifest)
+    save.storage.move(save.draft, manifest.name)
+    with pytest.raises(FileNotFoundError):
+        save.commit(manifest)
+    assert not (claimed / save.draft).exists()
+
+
+def test_the_first_outcome_is_what_everyone_is_told_for_good(claimed):
+    manifest = counted(aborted := SaveFolder(Storage(claimed), FIRST))
+    assert aborted.abort("first") == aborted.commit(manifest) == Abort("first")
+    commit(claimed, SECOND)
+    commit(claimed, THIRD, Policy(keep_last=1))
+    recover(claimed)
+    assert whole_saves(claimed) == [THIRD]
+    assert SaveFolder(Storage(claimed), SECOND).abort("late") == Commit("step-11")
+    assert commit(claimed, FIRST) == Abort("first")
+
+
+def test_a_latecomer_displaces_and_prunes_nothing_newer(claimed):
+    commit(claimed, NEXT_RUN, name="last")
+    late = commit(claimed, FIRST, Policy(keep_last=1), name="last", overwrite=True)
+    assert late.folder == f"last.{FIRST}"
+    assert whole_saves(claimed) == [FIRST, NEXT_RUN]
+
+
+def test_a_deletion_spares_whatever_takes_the_name_meanwhile(claimed, monkeypatch):
+    commit(claimed, FIRST, name="last")
+    remove(Storage(claimed), "last", SECOND)
+    assert whole_saves(claimed) == [FIRST]
+    rename = os.rename
+
+    def save_again_first(*args, **options):
+        monkeypatch.undo()
+        commit(claimed, SECOND, name="last")
+        rename(*args, **options)
+
+    monkeypatch.setattr(os, "rename", save_again_first)
+    remove(Storage(claimed), "last", FIRST)
+    assert whole_saves(claimed) == [SECOND]
+
+
+def test_a_root_is_not_empty_because_its_checkpoint_vanished(claimed, monkeypatch):
+    commit(claimed, FIRST)
+    read = Storage.read
+
+    def replace_first(self, path):
+        monkeypatch.undo()
+        commit(claimed, SECOND, Policy(keep_last=1))
+        return read(self, path)
+
+    monkeypatch.setattr(Storage, "read", replace_first)
+    assert [entry.id for entry in entries(Storage(claimed))] == [SECOND]
+
+
+def test_an_unfinished_save_is_left_until_its_deadline_and_then_removed(claimed, monkeypatch):
+    hand_over(claimed, FIRST, 0)
+    assert recover(claimed) == [FIRST]
+    save = SaveFolder(Storage(claimed), FIRST)
+    assert (save.voters(), save.outcome()) == ({0}, None)
+    monkeypatch.setattr(recovery.time, "time", lambda: save.last_beat().time + 1000)
+    assert recover(claimed) == [FIRST]
+    assert isinstance(save.outcome(), Abort)
+    assert os.listdir(claimed / ".ckptd" / "saves") == []
