@@ -47,20 +47,20 @@ class _Slab(NamedTuple):
 
 def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
     by_file: defaultdict[tuple[str, bool], list[_Slab]] = defaultdict(list)
-    gpu = None
     for fill in fills:
         # A cut across rows still reads whole rows, most of them for other ranks.
-        is_common = fill.is_common or fill.box.size[1:] != fill.source.piece.size[1:]
-        by_file[fill.source.shard.path, has_neighbours and is_common].extend(_slabs(fill))
-        gpu = gpu or cuda.gpu_for(fill.target.device)
+        cached = has_neighbours and (
+            fill.is_common or fill.box.size[1:] != fill.source.piece.size[1:]
+        )
+        by_file[fill.source.shard.path, cached].extend(_slabs(fill))
     runs = [(run, cached) for (_, cached), slabs in by_file.items() for run in _runs(slabs)]
     if not runs:
         return
-    for device in {fill.target.device for fill in fills} if gpu else ():
-        if each := cuda.gpu_for(device):
-            # The threads copy on other streams than the caller's.
-            each.follow_compute()
-            each.wait(each.mark())
+    gpu = None
+    for gpu in filter(None, map(cuda.gpu_for, {fill.target.device for fill in fills})):
+        # The threads copy on other streams than the caller's.
+        gpu.follow_compute()
+        gpu.wait(gpu.mark())
     capacity = aligned(max(_span(run) for run, _ in runs)) + ALIGNMENT
     buffers: list[Buffer] = []
     one_at_a_time = threading.Lock()
@@ -77,7 +77,9 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
             buffers.append(buffer)
 
     try:
-        buffers.extend(Buffer(capacity, gpu) for _ in range(min(_THREADS, len(runs))))
+        buffers.extend(
+            Buffer(capacity, gpu, huge_pages=True) for _ in range(min(_THREADS, len(runs)))
+        )
         map_in_threads(fetch, runs, len(buffers))
     finally:
         for buffer in buffers:
@@ -87,7 +89,6 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
 def _slabs(fill: Fill) -> Iterator[_Slab]:
     source, box, target, _ = fill
     piece = source.piece
-    width = DTYPES[piece.dtype].width
     strides = row_major_strides(piece.size)
     if box.size == piece.size:
         nbytes = piece.nbytes
@@ -96,6 +97,7 @@ def _slabs(fill: Fill) -> Iterator[_Slab]:
                 Blocks(source, piece.start, piece.start + nbytes), piece.start, strides, target
             )
             return
+    width = DTYPES[piece.dtype].width
     first = _position(box.relative_to(piece.offset).offset, strides)
     if extent(box.size, strides) == box.volume and target.is_contiguous():
         # As one row it can be cut at the edges of blocks, so that none is read twice.

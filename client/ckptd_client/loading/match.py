@@ -24,6 +24,7 @@ from ckptd_client.state.rng import RNG
 
 # Runs once the tensors are read, and returns what is to stand in the live value's place.
 Finish = Callable[[], Any]
+_TENSORS = (torch.Tensor, Sharded)
 
 
 class Matcher:
@@ -39,9 +40,7 @@ class Matcher:
         self._refilled: dict[int, object] = {}
 
     def match_state(self, state: MutableMapping[str, Any], saved: Saved) -> Finish:
-        has_bare_tensors = any(
-            isinstance(_undeclared(v), torch.Tensor | Sharded) for v in state.values()
-        )
+        has_bare_tensors = any(isinstance(_undeclared(v), _TENSORS) for v in state.values())
         finish = self._container(state, saved, (), report_unwanted=has_bare_tensors)
         for matches in self._later:
             while matches:  # Emptied, so that no cycle keeps replaced tensors alive.
@@ -56,12 +55,14 @@ class Matcher:
         if not saved.exists():
             self._targets.report("missing", key)
             return None
-        match = partial(self._entry, entry=entry) if entry else self._dispatch
-        finish = self._targets.attempt(key, match, live, saved, key)
+        if entry:
+            finish = self._targets.attempt(key, self._entry, live, saved, key, entry)
+        else:
+            finish = self._targets.attempt(key, self._dispatch, live, saved, key)
         return finish and partial(_finish_or_blame, finish, key)
 
     def _dispatch(self, live: Any, saved: Saved, key: Key) -> Finish | None:
-        if isinstance(live, torch.Tensor | Sharded):
+        if isinstance(live, _TENSORS):
             self._targets.fill(live, self._targets.stored(saved.pick()), key)
             return None
         if isinstance(live, PerRank | Replicated):
@@ -159,7 +160,7 @@ class Matcher:
         return finish_all
 
     def _entry(self, live: Any, saved: Saved, key: Key, entry: Entry) -> Finish | None:
-        if entry.takes_any_shape or not isinstance(live, torch.Tensor | Sharded):
+        if entry.takes_any_shape or not isinstance(live, _TENSORS):
             return self._targets.rebuild(saved.pick())
         if isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live):
             return self._targets.rebuild(saved.pick(), live)

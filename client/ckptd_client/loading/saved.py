@@ -41,7 +41,7 @@ class Saved:
         self._other_children: dict[Label, list[Version]] | None = None
 
     def exists(self) -> bool:
-        return bool(self.versions())
+        return bool(self.own or self.others())
 
     def others(self) -> list[Version]:
         """Each distinct version, lowest rank first."""
@@ -51,7 +51,7 @@ class Saved:
         return [self.own] if self.own else self.others()
 
     def pick(self) -> Version:
-        return agreed(self.versions())
+        return self.own or agreed(self.others())
 
     def is_container(self) -> bool:
         return all(

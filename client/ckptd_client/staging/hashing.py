@@ -62,5 +62,5 @@ def copy_and_hash(
             sums.append(block_sums(block, BLOCK_BYTES))
         return b"".join(sums)
 
-    sums = map_in_threads(run, tasks, torch.get_num_threads())
+    sums = map_in_threads(run, tasks, torch.get_num_threads(), join_in=True)
     return b"".join([block_sums(memoryview(part.header), BLOCK_BYTES), *sums])

@@ -9,8 +9,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def map_in_threads(work: Callable[[T], R], tasks: Sequence[T], threads: int) -> list[R]:
-    """Whatever is raised, here or in a thread, no task is still running afterwards."""
+def map_in_threads(
+    work: Callable[[T], R], tasks: Sequence[T], threads: int, *, join_in: bool = False
+) -> list[R]:
+    """Whatever is raised, here or in a thread, no task is still running afterwards.
+
+    With `join_in`, the calling thread is one of the `threads`.
+    """
     results: list[Any] = [None] * len(tasks)
     errors: list[BaseException] = []
     numbers = count()
@@ -21,15 +26,19 @@ def map_in_threads(work: Callable[[T], R], tasks: Sequence[T], threads: int) -> 
                 results[number] = work(tasks[number])
         except BaseException as error:
             errors.append(error)
-        finally:
-            finished.release()
+
+    def work_and_report() -> None:
+        take_tasks()
+        finished.release()
 
     finished = threading.Semaphore(0)
     running = 0
     try:
-        for _ in range(min(threads, len(tasks))):
-            threading.Thread(target=take_tasks).start()
+        for _ in range(min(threads, len(tasks)) - join_in):
+            threading.Thread(target=work_and_report).start()
             running += 1
+        if join_in:
+            take_tasks()
         while running:
             finished.acquire()
             running -= 1
