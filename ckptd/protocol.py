@@ -6,7 +6,7 @@ message travels in a memfd: sending it then never waits for the other side to re
     Hello -> Welcome | Refused
     for each save, in order:  Part ..., then Seal | Abandon
         each Part -> Released;  the save -> Voted, then Committed | Failed
-    Settle -> Settled;  Leave -> Left
+    Settle -> Settled;  Leave -> Left;  AskStatus -> Status
 """
 
 import array
@@ -94,6 +94,17 @@ class Leave(Message):
     """This rank will make no more saves."""
 
 
+class AskStatus(Message):
+    """In place of a Hello. The answer ends the connection."""
+
+
+class Status(Message):
+    version: str
+    pid: int
+    # For each rank's share of a save: root, id, rank and state.
+    saves: list[tuple[str, str, int, str]]
+
+
 class Welcome(Message):
     pass
 
@@ -128,6 +139,8 @@ class Failed(Message):
 class Alive(Message):
     """The daemon and its storage respond, and it is minding the deadline."""
 
+    warning: str = ""
+
 
 class Settled(Message):
     pass
@@ -138,9 +151,11 @@ class Left(Message):
     missed_save: bool
 
 
-FROM_CLIENT = msgspec.msgpack.Decoder(Hello | Part | Seal | Abandon | Forget | Settle | Leave)
+FROM_CLIENT = msgspec.msgpack.Decoder(
+    Hello | Part | Seal | Abandon | Forget | Settle | Leave | AskStatus
+)
 FROM_DAEMON = msgspec.msgpack.Decoder(
-    Welcome | Refused | Released | Voted | Committed | Failed | Alive | Settled | Left
+    Welcome | Refused | Released | Voted | Committed | Failed | Alive | Settled | Left | Status
 )
 
 
@@ -213,8 +228,3 @@ def peer(sock: socket.socket) -> tuple[int, int]:
     credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
     pid, uid, _ = struct.unpack("iII", credentials)
     return pid, uid
-
-
-def user_socket() -> Path:
-    """Where `ckptd` listens by default, and where a client looks for a standing daemon."""
-    return Path(f"/run/user/{os.geteuid()}/ckptd.sock")

@@ -11,13 +11,12 @@ import psutil
 import pytest
 import torch
 
-from ckptd import protocol
+from ckptd import launch, protocol
 from ckptd.catalog.runs import claim_run
 from ckptd.format.index import Shard
 from ckptd.format.retention import Policy
 from ckptd.storage import Storage
 from ckptd_client import Client, checkpoints, read
-from ckptd_client.link import launch
 from support.daemons import wait_until
 from support.worlds import run_ranks, run_script
 
@@ -25,7 +24,7 @@ from support.worlds import run_ranks, run_script
 @pytest.fixture
 def private_daemons(tmp_path, monkeypatch):
     """Lets clients start daemons of their own, and lists the ones that are alive."""
-    if protocol.user_socket().exists():
+    if any(path.exists() for path in launch.standing_sockets()):
         pytest.skip("this user has a standing daemon")
     folder = tmp_path / ("deep" * 30)  # Too long for a socket's address.
     folder.mkdir()

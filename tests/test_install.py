@@ -49,6 +49,7 @@ def test_an_installed_copy_saves_and_resumes(tmp_path, source):
             run(sys.executable, "-c", SCRIPT, site, "d.sock", **away)
         finally:
             daemon.kill()
+    assert "step-00000005" in run(site / "bin" / "ckpt", "ls", "run", **away)
 
 
 def test_the_demo_resumes_to_the_same_weights_under_torchrun():

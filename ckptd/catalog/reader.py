@@ -1,7 +1,7 @@
 """An open checkpoint: where each tensor's pieces are, and verified reads of them."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from ckptd.catalog.listing import Entry, inspect
 from ckptd.errors import CheckpointError, CorruptError, NotFoundError
@@ -13,6 +13,10 @@ from ckptd.format.manifest import Manifest, decode_manifest
 from ckptd.format.names import MANIFEST, Key, dotted, index_path, is_shard_path
 from ckptd.format.tree import Node, decode_tree
 from ckptd.storage import Storage
+
+T = TypeVar("T")
+# Reading through a gap this small is cheaper than a second request.
+_GAP_BYTES = 16 << 10
 
 
 class Located(NamedTuple):
@@ -44,6 +48,21 @@ class Blocks(NamedTuple):
         block, at = source.shard.block_bytes, source.piece.start
         end = min(end + -end % block, source.piece.nbytes)
         return cls(source, at + first - first % block, at + end)
+
+
+def runs(wanted: Iterable[T], blocks_of: Callable[[T], Blocks], limit: int) -> Iterator[list[T]]:
+    """Group what is wanted of one file into what single reads of about `limit` bytes can fetch."""
+    run: list[T] = []
+    first = end = 0
+    for each in sorted(wanted, key=lambda each: blocks_of(each).start):
+        _, start, stop = blocks_of(each)
+        if run and (start - end > _GAP_BYTES or stop - first > limit):
+            yield run
+            run = []
+        first = first if run else start
+        run.append(each)
+        end = max(end, stop)
+    yield run
 
 
 class Reader:

@@ -74,13 +74,17 @@ class Watch:
             published.warnings.append(f"Old checkpoints could not be removed: {error}")
         return published
 
-    def give_up(self, timeout: float) -> Outcome:
+    @property
+    def absentees(self) -> str:
         absent = sorted(set(range(self._world_size or 0)) - self._voters)
         ranks = ", ".join(map(str, absent[:16])) + (", ..." if len(absent) > 16 else "")
+        return f"rank {ranks}" if absent else "its ranks"
+
+    def give_up(self, timeout: float) -> Outcome:
         return self.save.abort(
-            f"nothing happened for {timeout:g} s while it waited for "
-            f"{f'rank {ranks}' if absent else 'its ranks'}. Check that every rank calls save_async "
-            "and that every node's daemon and storage respond, or raise Client(timeout=)"
+            f"nothing happened for {timeout:g} s while it waited for {self.absentees}. Check that "
+            "every rank calls save_async and that every node's daemon and storage respond, or "
+            "raise Client(timeout=)"
         )
 
     def _look_at_votes(self) -> Outcome | None:

@@ -49,6 +49,10 @@ class Job:
         self._stopped = False
         self._turn = 0
 
+    def describe(self) -> tuple[str, str, int, str]:
+        state = "waiting for the commit" if self.closed.is_set() else "writing"
+        return str(self.save.storage.root), str(self.save.id), self._hello.rank, state
+
     def take(self, message: protocol.Message, memory: memoryview | None = None) -> None:
         """Queue a Part, or the Seal or Abandon that ends them."""
         self._inbox.put_nowait((message, memory))
@@ -81,7 +85,7 @@ class Job:
         self.closed.set()
 
     async def ending(self) -> Ending:
-        ending = await self._watcher.ending(lambda: self._send(protocol.Alive()))
+        ending = await self._watcher.ending(lambda warning: self._send(protocol.Alive(warning)))
         self._stopped = True
         async with self._begun:
             await asyncio.gather(*self._writes)

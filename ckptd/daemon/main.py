@@ -12,7 +12,8 @@ from pathlib import Path
 
 import uvloop
 
-from ckptd import __version__, protocol
+from ckptd import __version__, launch, protocol
+from ckptd.daemon import systemd
 from ckptd.daemon.server import Server
 from ckptd.storage import Storage
 
@@ -24,8 +25,11 @@ def main(storage_type: type[Storage] = Storage) -> None:
     arguments = _parser().parse_args()
     path = Path(arguments.socket).absolute()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s ckptd[%(process)d] %(message)s")
+    passed = systemd.passed_socket()
+    if passed and passed.type != socket.SOCK_SEQPACKET:
+        sys.exit("ckptd: the socket unit must use ListenSequentialPacket=")
     try:
-        listener = _listen(path)
+        listener = passed or _listen(path)
     except BlockingIOError:
         sys.exit(0 if arguments.private else f"ckptd: another daemon already serves {path}")
     except OSError as error:
@@ -41,12 +45,15 @@ def main(storage_type: type[Storage] = Storage) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    logging.info("version %s listening on %s", __version__, path)
+    logging.info(
+        "version %s listening on %s", __version__, passed.getsockname() if passed else path
+    )
     idle_seconds = _PRIVATE_IDLE_SECONDS if arguments.private else None
     try:
         uvloop.run(Server(listener, storage_type, idle_seconds).run())
     finally:
-        path.unlink(missing_ok=True)
+        if not passed:
+            path.unlink(missing_ok=True)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--socket",
         metavar="PATH",
-        default=os.environ.get("CKPTD_SOCKET") or protocol.user_socket(),
+        default=os.environ.get("CKPTD_SOCKET") or launch.user_socket(),
         help="where to listen (default: $CKPTD_SOCKET, else %(default)s)",
     )
     parser.add_argument(

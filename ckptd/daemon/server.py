@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 
+from ckptd.daemon import systemd
 from ckptd.daemon.channel import Channel
 from ckptd.daemon.node import Node
 from ckptd.daemon.session import serve
@@ -32,6 +33,8 @@ class Server:
             loop.add_signal_handler(number, self._drain)
         self._listener.setblocking(False)
         loop.add_reader(self._listener, self._accept)
+        systemd.notify("READY=1")
+        systemd.feed_watchdog()
         while not self._may_exit():
             if self._draining or (self._idle_seconds is not None and not self._sessions):
                 await asyncio.sleep(_CHECK_SECONDS)
@@ -60,6 +63,7 @@ class Server:
 
     def _drain(self) -> None:
         logging.info("exiting once the saves in flight have ended")
+        systemd.notify("STOPPING=1")
         self._draining = True
         self._changed.set()
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Coroutine
 from typing import Any
 
-from ckptd import protocol
+from ckptd import __version__, protocol
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.runs import Run, sees_run, take_turn
 from ckptd.daemon.channel import Channel
@@ -21,8 +21,14 @@ from ckptd.storage import Storage
 
 async def serve(channel: Channel, node: Node) -> None:
     try:
+        if channel.uid != os.geteuid():
+            raise ProtocolError(f"it serves only user {os.geteuid()}. Start a daemon as yourself")
         hello = await channel.receive(lambda message, _: message)
-        storage = await _admit(hello, channel, node)
+        if isinstance(hello, protocol.AskStatus):
+            saves = sorted(job.describe() for job in node.jobs)
+            channel.send(protocol.Status(__version__, os.getpid(), saves))
+            return
+        storage = await _admit(hello, node)
         channel.end_with_process(hello.pid)
         channel.send(protocol.Welcome())
         await Session(channel, node, hello, storage).run()
@@ -36,9 +42,7 @@ async def serve(channel: Channel, node: Node) -> None:
         channel.close()
 
 
-async def _admit(hello: object, channel: Channel, node: Node) -> Storage:
-    if channel.uid != os.geteuid():
-        raise ProtocolError(f"it serves only user {os.geteuid()}. Start a daemon as yourself")
+async def _admit(hello: object, node: Node) -> Storage:
     if not isinstance(hello, protocol.Hello) or hello.version != protocol.VERSION:
         raise ProtocolError(
             f"it speaks only version {protocol.VERSION} of the protocol. Restart it from the same "

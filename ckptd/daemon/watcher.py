@@ -14,6 +14,7 @@ from ckptd.protocol import Hello
 _FIRST_DELAY = 0.002
 _LONGEST_DELAY = 0.25
 _BEAT_SECONDS = 1.0
+_SLOW_SECONDS = 30.0
 
 
 class Watcher:
@@ -24,7 +25,7 @@ class Watcher:
         self._leads = False
         self._task: asyncio.Task[Ending] | None = None
         self._wake = asyncio.Event()
-        self._listeners: list[Callable[[], None]] = []
+        self._listeners: list[Callable[[str], None]] = []
         self._progressed = False
         self._local_failure: Abort | None = None
 
@@ -43,7 +44,7 @@ class Watcher:
         self._local_failure = Abort(reason)
         self.wake()
 
-    async def ending(self, on_beat: Callable[[], None]) -> Ending:
+    async def ending(self, on_beat: Callable[[str], None]) -> Ending:
         """Wait for the save to end. The deadline runs from the first call."""
         self._listeners.append(on_beat)
         self._task = self._task or asyncio.create_task(self._watch())
@@ -53,6 +54,7 @@ class Watcher:
         watch = Watch(self._save, self._hello.world_size, self._hello.policy)
         beat_seconds = min(_BEAT_SECONDS, self._timeout / 4)
         last_beat, delay = time.monotonic(), _LONGEST_DELAY
+        warned = False
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), min(delay, beat_seconds))
@@ -65,8 +67,13 @@ class Watcher:
                 return ending
             if beat_is_due:
                 last_beat = time.monotonic()
+                is_slow = watch.quiet_seconds > min(_SLOW_SECONDS, self._timeout / 2)
+                warning = (
+                    f"is still waiting for {watch.absentees}" if is_slow and not warned else ""
+                )
+                warned = warned or is_slow
                 for listener in self._listeners:
-                    listener()
+                    listener(warning)
 
     def _poll(self, watch: Watch, beat_is_due: bool) -> Ending | None:
         try:

@@ -7,6 +7,7 @@ from ckptd_client.client import Client
 from ckptd_client.loading.load import load
 from ckptd_client.loading.read import read
 from ckptd_client.loading.report import LoadReport
+from ckptd_client.preemption import Preemption
 from ckptd_client.saving.save import Save
 from ckptd_client.state.codecs import register_codec
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
@@ -23,6 +24,7 @@ __all__ = [
     "MismatchError",
     "NotFoundError",
     "PerRank",
+    "Preemption",
     "Replicated",
     "Save",
     "SaveError",

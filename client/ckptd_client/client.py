@@ -84,7 +84,7 @@ class Client:
         self._policy = Policy(keep_last, keep_best, keep_every)
         self._pid = os.getpid()
         self._timeout = float(timeout)
-        self._ranks = ranks = Ranks(group, distributed)
+        self.ranks = ranks = Ranks(group, distributed)
         umask = os.umask(0o077)
         os.umask(umask)
         self._storage = Storage(root, umask)
@@ -166,7 +166,7 @@ class Client:
         self._check_open()
         if not (isinstance(name, str) and is_name(name)):
             raise ValueError(f"{name!r} is not the name of a folder in the root.")
-        if self._ranks.rank == 0:
+        if self.ranks.rank == 0:
             self._saver.remove(name)
 
     def resume(
@@ -177,7 +177,7 @@ class Client:
         Returns None only if the root holds no checkpoint. See `load` for the arguments.
         """
         self._settle()
-        return resume(self._storage, state, Options(self._ranks, strict, rename), self._timeout)
+        return resume(self._storage, state, Options(self.ranks, strict, rename), self._timeout)
 
     def load(
         self,
@@ -190,7 +190,7 @@ class Client:
         """Load that step, or the latest. Unlike `resume`, it never falls back on another."""
         step = None if step is None else operator.index(step)
         self._settle()
-        return load_step(self._storage, step, state, Options(self._ranks, strict, rename))
+        return load_step(self._storage, step, state, Options(self.ranks, strict, rename))
 
     def close(self) -> None:
         """Wait for every save, release all memory, and raise any failure that nobody has seen."""
@@ -199,12 +199,12 @@ class Client:
         self._saver.join()
         missed_save = False
         with suppress(SaveError):  # A daemon that is gone by now has nothing of ours to lose.
-            missed_save = self._ranks.size > 1 and self._link.leave()
+            missed_save = self.ranks.size > 1 and self._link.leave()
         self._release()
         self._saver.raise_unobserved()
         if missed_save:
             raise SaveError(
-                f"Other ranks made a save that rank {self._ranks.rank} never did, so it failed. "
+                f"Other ranks made a save that rank {self.ranks.rank} never did, so it failed. "
                 "Call save_async on every rank, or pass distributed=False to save from one."
             )
 
@@ -219,7 +219,7 @@ class Client:
         elif self._unclosed.alive and self._pid == os.getpid():
             # Other ranks may be dead, so only this rank's bytes are worth waiting for. A lone
             # rank's commit is a moment away.
-            self._saver.join() if self._ranks.size == 1 else self._saver.wait_for_votes()
+            self._saver.join() if self.ranks.size == 1 else self._saver.wait_for_votes()
             self._release()
             self._saver.join()
 
@@ -230,8 +230,8 @@ class Client:
             root=os.fsencode(self.root),
             run=run.number,
             token=run.token,
-            rank=self._ranks.rank,
-            world_size=self._ranks.size,
+            rank=self.ranks.rank,
+            world_size=self.ranks.size,
             umask=umask,
             timeout=self._timeout,
             policy=self._policy,
@@ -241,7 +241,7 @@ class Client:
     def _settle(self) -> None:
         self._check_open()
         self._saver.join()
-        self._ranks.each(self._link.settle)
+        self.ranks.each(self._link.settle)
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():

@@ -42,6 +42,16 @@ class Ranks:
             self._replicas[wanted] = replicas if len(found) > 1 else None
         return self._replicas[wanted]
 
+    def new_cpu_group(self) -> Group:
+        """These ranks again, over gloo. None if this one is alone."""
+        if self.size == 1:
+            return None
+        is_part = self.size < dist.get_world_size()
+        group: Group = dist.new_group(
+            self._members, backend="gloo", use_local_synchronization=is_part
+        )
+        return group
+
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and return all results. If it fails on one, all raise alike."""
         if self.size == 1:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from ckptd_client.link import launch
+from ckptd import launch
 
 
 def wait_until(condition, seconds=30):

@@ -52,6 +52,7 @@ def run_ranks(size, work, *args, backend="gloo", seconds=120):
 def _rank(rank, size, folder, backend, environment, work, args):
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # The server may have settled on one already.
     torch.set_num_threads(1)
     try:
         dist.init_process_group(

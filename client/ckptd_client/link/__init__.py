@@ -1,1 +1,1 @@
-"""A rank's side of the socket: finding a daemon, and handing saves over to it."""
+"""A rank's side of the socket: handing saves over to whichever daemon is there."""

@@ -13,10 +13,9 @@ from weakref import WeakSet
 
 import msgspec
 
-from ckptd import protocol
+from ckptd import launch, protocol
 from ckptd.errors import SaveError
 from ckptd.format.names import SaveId
-from ckptd_client.link import launch
 from ckptd_client.link.handover import Handover, Lent, Outgoing
 
 _RETRY_SECONDS = 0.05
@@ -246,6 +245,8 @@ class Link:
             case protocol.Refused():
                 self._answer, self._trouble = message, message.reason
                 self._fail_all(f"{self._name} cannot be used: {message.reason}")
+            case protocol.Alive() if message.warning:
+                _log.warning("A save of rank %d %s.", self._hello.rank, message.warning)
             case protocol.Welcome():
                 self._was_welcomed, self._has_warned = True, False
             case protocol.Left():

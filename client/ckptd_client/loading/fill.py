@@ -6,11 +6,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
-from ckptd.catalog.reader import Blocks, Located, Reader
+from ckptd.catalog.reader import Blocks, Located, Reader, runs
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Box, Shape, extent, row_major_strides, split
 from ckptd.format.image import ALIGNMENT, aligned
@@ -23,8 +24,6 @@ from ckptd_client.state.tensors import carrier, view_of
 _THREADS = 4
 _MANY_SLABS = 64
 _RUN_BYTES = 8 << 20
-# Reading through a gap this small is cheaper than a second request.
-_GAP_BYTES = 16 << 10
 
 
 class Fill(NamedTuple):
@@ -53,15 +52,19 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
             fill.is_common or fill.box.size[1:] != fill.source.piece.size[1:]
         )
         by_file[fill.source.shard.path, cached].extend(_slabs(fill))
-    runs = [(run, cached) for (_, cached), slabs in by_file.items() for run in _runs(slabs)]
-    if not runs:
+    tasks = [
+        (run, cached)
+        for (_, cached), slabs in by_file.items()
+        for run in runs(slabs, attrgetter("blocks"), _RUN_BYTES)
+    ]
+    if not tasks:
         return
     gpu = None
     for gpu in filter(None, map(cuda.gpu_for, {fill.target.device for fill in fills})):
         # The threads copy on other streams than the caller's.
         gpu.follow_compute()
         gpu.wait(gpu.mark())
-    capacity = aligned(max(_span(run) for run, _ in runs)) + ALIGNMENT
+    capacity = aligned(max(_span(run) for run, _ in tasks)) + ALIGNMENT
     buffers: list[Buffer] = []
     one_at_a_time = threading.Lock()
 
@@ -78,9 +81,9 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
 
     try:
         buffers.extend(
-            Buffer(capacity, gpu, huge_pages=True) for _ in range(min(_THREADS, len(runs)))
+            Buffer(capacity, gpu, huge_pages=True) for _ in range(min(_THREADS, len(tasks)))
         )
-        map_in_threads(fetch, runs, len(buffers))
+        map_in_threads(fetch, tasks, len(buffers))
     finally:
         for buffer in buffers:
             buffer.close()
@@ -110,20 +113,6 @@ def _slabs(fill: Fill) -> Iterator[_Slab]:
 
 def _position(offset: Shape, strides: Shape) -> int:
     return sum(at * stride for at, stride in zip(offset, strides, strict=True))
-
-
-def _runs(slabs: list[_Slab]) -> Iterator[list[_Slab]]:
-    """Group one file's slabs into those that one read can fetch."""
-    run: list[_Slab] = []
-    end = 0
-    for slab in sorted(slabs, key=lambda slab: slab.blocks.start):
-        _, start, stop = slab.blocks
-        if run and (start - end > _GAP_BYTES or stop - run[0].blocks.start > _RUN_BYTES):
-            yield run
-            run = []
-        run.append(slab)
-        end = max(end, stop)
-    yield run
 
 
 def _span(run: list[_Slab]) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
@@ -23,7 +24,9 @@ class EndedError(Exception):
 
 
 class Flight:
-    def __init__(self, link: Link, rank: int, signals: HeldSignals) -> None:
+    def __init__(self, link: Link, rank: int, signals: HeldSignals, start: float) -> None:
+        self.start = start
+        self.returned = threading.Event()
         self.handover: Handover = link.open_save()
         # Stands in for Thread.join, which takes a live thread for dead if it is interrupted.
         self.landed = threading.Event()
@@ -53,12 +56,13 @@ class Flight:
     def take_off(
         self,
         seal: protocol.Seal,
+        nbytes: int,
         finish_staging: Callable[[], None],
         previous: Save | None,
         root: Path,
         warn: Callable[[str], None],
     ) -> None:
-        self.save = Save(seal.request.step)
+        self.save = Save(seal.request.step, nbytes)
 
         def fly() -> None:
             try:
@@ -84,16 +88,28 @@ class Flight:
         if isinstance(self.handover.result, protocol.Failed):
             self.save.staged.set_exception(self._failure(self.handover.result))
         else:
+            self.save.staged_seconds = time.monotonic() - self.start
             self.save.staged.set_result(None)
 
     def _resolve(self, root: Path, warn: Callable[[str], None]) -> None:
         if isinstance(result := self.handover.result, protocol.Committed):
             for warning in result.warnings:
                 warn(warning)
+            self._log_figures()
             self.save.set_result(Checkpoint(root / result.folder, self.save.step, result.metrics))
         elif result:
             _log.error("%s", failure := self._failure(result))
             self.save.set_exception(failure)
+
+    def _log_figures(self) -> None:
+        save = self.save
+        save.durable_seconds = time.monotonic() - self.start
+        self.returned.wait()
+        _log.info(
+            "step %d, rank %d: %.1f MB, blocked %.3f s, staged %.3f s, durable %.3f s, %.2f GB/s",
+            *(save.step, self._rank, save.nbytes / 1e6, save.blocked_seconds, save.staged_seconds),
+            *(save.durable_seconds, save.nbytes / save.durable_seconds / 1e9),
+        )
 
     def _failure(self, failed: protocol.Failed) -> SaveError:
         return SaveError(f"The save of step {self.save.step} failed: {failed.reason}.")

@@ -12,9 +12,14 @@ class Save(Future[Checkpoint]):
     daemon and the save no longer needs this process.
     """
 
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: int, nbytes: int) -> None:
         super().__init__()
         self.step = step
+        # This rank's share of the tensors. The times count from the call, and are set as they pass.
+        self.nbytes = nbytes
+        self.blocked_seconds: float | None = None
+        self.staged_seconds: float | None = None
+        self.durable_seconds: float | None = None
         self.staged: Future[None] = Future()
         # Whether the caller has been told how it ended.
         self.observed = False

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
@@ -70,9 +71,10 @@ class Saver:
         name: str | None,
         overwrite: bool,
     ) -> Save:
+        start = time.monotonic()
         with self._turn() as signals:
             # Even a refused save takes its number, so that all ranks go on counting alike.
-            flight = Flight(self._link, self._ranks.rank, signals)
+            flight = Flight(self._link, self._ranks.rank, signals, start)
             self._last_committed = [flight.committed]
             counter, has_more = flight.handover.counter, False
             try:
@@ -93,10 +95,21 @@ class Saver:
                     flight.committed.set_result(False)
                     raise
             previous = self._flights[-1].save if self._flights else None
-            flight.take_off(seal, self._stager.finish, previous, self._root, self._warn_once)
+            flight.take_off(
+                seal,
+                sum(part.size for part in plan.parts),
+                self._stager.finish,
+                previous,
+                self._root,
+                self._warn_once,
+            )
             self._flights.append(flight)
-            if not has_more:
-                self._await_staging(signals)
+            try:
+                if not has_more:
+                    self._await_staging(signals)
+            finally:
+                flight.save.blocked_seconds = time.monotonic() - start
+                flight.returned.set()
         # After this save has begun: ranks hear of a failure at different times, and one that
         # skipped a save for it would fall out of step.
         self.raise_unobserved(but=flight)

@@ -1,6 +1,7 @@
 """Which daemon a client talks to, and starting a private one if there is none."""
 
 import os
+import pwd
 import socket
 import stat
 import subprocess
@@ -20,13 +21,30 @@ def connect(chosen: str | os.PathLike[str] | None) -> socket.socket:
     """Try once. An OSError means that no daemon listens yet; a SaveError, that none will."""
     if chosen:
         return _connect(Path(chosen))
-    with suppress(OSError):
-        return _connect(protocol.user_socket())
+    for path in standing_sockets():
+        with suppress(OSError):
+            return _connect(path)
     path = private_socket()
     with suppress(OSError):
         return _connect(path)
     _start_private(path)
     return _connect(path)
+
+
+def user_socket() -> Path:
+    """Where `ckptd` listens by default."""
+    return Path(f"/run/user/{os.geteuid()}/ckptd.sock")
+
+
+def standing_sockets() -> list[Path]:
+    try:
+        return [Path(f"/run/ckptd/{pwd.getpwuid(os.geteuid()).pw_name}.sock"), user_socket()]
+    except KeyError:  # Containers run as users with no name.
+        return [user_socket()]
+
+
+def known_sockets() -> list[Path]:
+    return [*standing_sockets(), *sorted(private_socket().parent.glob("*.sock"))]
 
 
 def private_socket() -> Path:

@@ -1,0 +1,3 @@
+from ckptd_cli.main import main
+
+main()

@@ -1,0 +1,167 @@
+"""The commands that change nothing: ls, show, verify and status."""
+
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ckptd import launch, protocol
+from ckptd.catalog import verify as verification
+from ckptd.catalog.listing import Entry, entries, find, inspect
+from ckptd.catalog.pruning import is_pinned
+from ckptd.catalog.reader import Reader
+from ckptd.errors import NotFoundError
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.names import BARE, dotted
+from ckptd.storage import Storage
+from ckptd_cli import output
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Root = Annotated[
+    Path, typer.Argument(exists=True, file_okay=False, help="The folder given to Client.")
+]
+Place = Annotated[
+    Path, typer.Argument(exists=True, file_okay=False, help="A checkpoint or a root.")
+]
+_STATUS_SECONDS = 2.0
+
+
+def ls(path: Place, as_json: AsJson = False) -> None:
+    """List checkpoints, oldest first."""
+    found = [_describe(entry) for entry in _entries_at(path)]
+    if as_json:
+        output.print_json(found)
+        return
+    output.print_table(
+        ["Name", "Step", "Saved", "Ranks", "Metrics", ""],
+        (
+            [
+                *(each["path"].name, each["step"], output.when(each["time"]), each["ranks"]),
+                output.metrics(each["metrics"]),
+                "damaged" if each["damage"] else "pinned" * each["pinned"],
+            ]
+            for each in found
+        ),
+    )
+
+
+def show(
+    path: Place,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Describe a checkpoint, or a root's latest."""
+    entry = find(Storage(path))
+    manifest = Reader(entry).manifest
+    items = {item: {"tensors": 0, "bytes": 0} for item in manifest.items}
+    for tensor in manifest.tensors:
+        counts = items.get(str(tensor.key[0])) or items[BARE]
+        counts["tensors"] += 1
+        counts["bytes"] += prod(tensor.shape) * DTYPES[tensor.dtype].width
+    listed = [
+        {"key": dotted(t.key), "dtype": t.dtype, "shape": list(t.shape), "per_rank": t.per_rank}
+        for t in (manifest.tensors if tensors else ())
+    ]
+    if as_json:
+        extras = {"files": list(manifest.attachments), "warnings": manifest.warnings}
+        output.print_json({**_describe(entry), "items": items, **extras, "tensors": listed})
+        return
+    output.say(
+        f"{entry.path}: step {manifest.step}, {manifest.world_size} rank(s), "
+        f"{output.when(manifest.time)}"
+    )
+    for line in filter(None, [output.metrics(manifest.metrics), *manifest.warnings]):
+        output.say(line)
+    rows = [
+        [name or "(top level)", n["tensors"], output.size(n["bytes"])] for name, n in items.items()
+    ]
+    rows += [[name, "", output.size(file.size)] for name, file in manifest.attachments.items()]
+    output.print_table(["Item or file", "Tensors", "Size"], rows)
+    if listed:
+        output.print_table(
+            ["Tensor", "Dtype", "Shape", ""],
+            (
+                [t["key"], t["dtype"], t["shape"], "per rank" if t["per_rank"] else ""]
+                for t in listed
+            ),
+        )
+
+
+def verify(path: Place, as_json: AsJson = False) -> None:
+    """Check every byte of a checkpoint, or of all in a root. Exits with 1 if any is damaged."""
+    from rich.progress import Progress
+
+    find(Storage(path))  # Finding nothing to check must not pass for success.
+    faults: dict[str, list[str]] = {}
+    with Progress(
+        console=output.errors, transient=True, disable=not output.errors.is_terminal
+    ) as bar:
+        task = bar.add_task("Verifying")
+        for entry in _entries_at(path):
+            try:
+                faults[str(entry.path)] = verification.verify(
+                    entry, lambda done, total: bar.update(task, completed=done, total=total)
+                )
+            except NotFoundError as error:
+                output.errors.print(output.printable(error))
+    if as_json:
+        output.print_json([{"path": path, "faults": found} for path, found in faults.items()])
+    for checkpoint, found in {} if as_json else faults.items():
+        for line in [
+            f"{checkpoint}: {'DAMAGED' if found else 'sound'}",
+            *(f"  {f}" for f in found),
+        ]:
+            output.say(line)
+    raise typer.Exit(not faults or any(faults.values()))
+
+
+def status(
+    socket: Annotated[
+        Path | None, typer.Option(envvar="CKPTD_SOCKET", help="Ask only this daemon.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show your daemons on this node, and their saves. Exits with 1 if none answers."""
+    answers = {path: _ask(path) for path in ([socket] if socket else launch.known_sockets())}
+    daemons = {path: answer for path, answer in answers.items() if answer}
+    if as_json:
+        output.print_json([{"socket": path, "daemon": daemon} for path, daemon in daemons.items()])
+    elif not daemons:
+        output.say("No daemon answers. A Client starts one when it needs one.")
+    for path, daemon in {} if as_json else daemons.items():
+        output.say(
+            f"{path}: ckptd {daemon.version}, pid {daemon.pid}, {len(daemon.saves)} in flight"
+        )
+        if daemon.saves:
+            output.print_table(["Root", "Save", "Rank", "State"], daemon.saves)
+    raise typer.Exit(not daemons)
+
+
+def _ask(path: Path) -> protocol.Status | None:
+    try:
+        with launch.connect(path) as sock:
+            sock.settimeout(_STATUS_SECONDS)
+            protocol.send(sock, protocol.AskStatus())
+            with protocol.received(sock, protocol.FROM_DAEMON) as (answer, _):
+                return answer if isinstance(answer, protocol.Status) else None
+    except (OSError, EOFError, protocol.ProtocolError):
+        return None
+
+
+def _entries_at(path: Path) -> list[Entry]:
+    storage = Storage(path)
+    return [itself] if (itself := inspect(storage, "")) else entries(storage)
+
+
+def _describe(entry: Entry) -> dict[str, Any]:
+    summary = entry.summary
+    return {
+        "path": entry.path,
+        "step": entry.step,
+        "time": summary and summary.time,
+        "ranks": summary and summary.world_size,
+        "metrics": summary.metrics if summary else {},
+        "pinned": is_pinned(Storage(entry.path), ""),
+        "damage": entry.damage or None,
+    }

@@ -1,0 +1,94 @@
+"""Preemption, logs, and the systemd units."""
+
+import itertools
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from ckptd_client import Client, Preemption, checkpoints, read
+from support.worlds import run_ranks
+
+UNITS = Path(__file__).parent.parent / "systemd"
+needs_systemd = pytest.mark.skipif(
+    not shutil.which("systemd-socket-activate"), reason="needs systemd's tools"
+)
+
+
+def _preempted(rank, root, number):
+    with Client(root) as client, Preemption(client) as preemption:
+        for step in itertools.count(1):
+            time.sleep(0.01 * rank)
+            if (rank, step) == (1, 4):
+                signal.raise_signal(number)
+            if checkpoint := preemption.save_if_signalled(step, {"at": step}):
+                assert read(checkpoint) == {"at": 4}
+                return step
+    return None
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_one_rank_makes_all_save_one_step(root, number):
+    assert run_ranks(3, _preempted, root, number) == [4, 4, 4]
+    assert len(checkpoints(root)) == 1
+
+
+def test_each_save_logs_the_figures_that_it_carries(root, caplog):
+    with caplog.at_level("INFO", "ckptd"), Client(root) as client:
+        save = client.save_async(5, {"w": torch.ones(1_000_000)})
+    assert 4_000_000 < save.nbytes < 4_010_000
+    assert 0 < save.staged_seconds <= min(save.blocked_seconds, save.durable_seconds)
+    [line] = caplog.messages
+    assert line.startswith(f"step 5, rank 0: 4.0 MB, blocked {save.blocked_seconds:.3f} s, staged")
+
+
+def test_a_slow_commit_names_the_ranks_that_it_waits_for(root, start_daemon, caplog):
+    daemon = start_daemon("HeldOptimizer")
+    daemon.switch.touch()
+    with Client(root, socket=daemon.socket, timeout=2) as client:
+        client.save_async(1, {"optimizer": {"w": torch.ones(1)}}).exception()
+        daemon.switch.unlink()
+    assert caplog.text.count("is still waiting for rank 0") == 1
+
+
+@needs_systemd
+def test_socket_activation_readiness_and_the_watchdog(root, tmp_path):
+    address = tmp_path / "activated.sock"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(tmp_path / "notify"))
+        manager.settimeout(30)
+        settings = [f"NOTIFY_SOCKET={tmp_path}/notify", "WATCHDOG_USEC=200000"]
+        settings.append(f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}")
+        command = ["systemd-socket-activate", "--seqpacket", "-l", address]
+        command += [*(f"--setenv={each}" for each in settings), sys.executable, "-m", "ckptd"]
+        with subprocess.Popen(command) as daemon:
+            try:
+                with Client(root, socket=address) as client:
+                    client.save_async(1, {"x": 1})
+                assert [manager.recv(99) for _ in range(3)] == [b"READY=1", *[b"WATCHDOG=1"] * 2]
+            finally:
+                daemon.terminate()
+    assert daemon.returncode == 0
+    assert address.exists()
+    assert read(root) == {"x": 1}
+
+
+@needs_systemd
+def test_systemd_accepts_the_units(tmp_path):
+    for unit in UNITS.iterdir():
+        text = re.sub("ExecStart=.*", f"ExecStart={sys.executable}", unit.read_text())
+        (tmp_path / unit.name).write_text(text)
+    instances = [tmp_path / f"ckptd@root.{kind}" for kind in ("socket", "service")]
+    result = subprocess.run(
+        ["systemd-analyze", "verify", *instances], capture_output=True, text=True
+    )
+    # It exits with 0 even for a key that it does not know.
+    assert (result.returncode, re.findall(".*ckptd.*", result.stderr)) == (0, [])
