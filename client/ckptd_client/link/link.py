@@ -142,8 +142,10 @@ class Link:
                     self._changed.wait(_RETRY_SECONDS)
             finally:
                 self._question = None
-            if self._answer is None or isinstance(self._answer, protocol.Refused):
+            if self._answer is None:
                 raise SaveError(f"Cannot use {self._name}: {self._trouble}.")
+            if isinstance(self._answer, protocol.Refused):
+                raise SaveError(f"Cannot use {self._name}: {self._answer.reason}.")
             return self._answer
 
     def _post(self, message: protocol.Message, fd: int | None = None) -> None:
