@@ -2,6 +2,7 @@
 
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -81,6 +82,16 @@ def test_the_pool_grows_to_two_snapshots_only_if_saves_overlap(root, daemon, new
         for step in range(4, 10):
             client.save_async(step, state)
         assert len(new_segments()) == 4
+
+
+def test_saves_that_need_no_buffer_do_not_queue_without_end(root, daemon):
+    with Client(root, socket=daemon.socket) as client, ThreadPoolExecutor(1) as trainer:
+        with daemon.paused():
+            calls = [trainer.submit(client.save_async, step, {"x": step}) for step in range(9)]
+            calls[7].result()
+            with pytest.raises(TimeoutError):
+                calls[8].result(0.3)
+        assert calls[8].result().result().step == 8
 
 
 def test_a_growing_state_lets_go_of_its_old_buffers(root, daemon, new_segments):

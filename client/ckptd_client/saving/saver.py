@@ -24,6 +24,8 @@ from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.flatten import flatten
 
 _log = logging.getLogger("ckptd")
+# Small saves can be written faster than they commit, and must not queue without end.
+_MAX_IN_FLIGHT = 8
 
 
 class _Rehearsal(NamedTuple):
@@ -106,7 +108,7 @@ class Saver:
             self._flights.append(flight)
             try:
                 if not has_more:
-                    self._await_staging(signals)
+                    _await(flight.save.staged, signals)
             finally:
                 flight.save.blocked_seconds = time.monotonic() - start
                 flight.returned.set()
@@ -153,16 +155,20 @@ class Saver:
             if not self._busy.acquire(blocking=False):
                 raise SaveError("This Client is already inside save_async. Save from one thread.")
             try:
-                self._await_staging(signals)
+                if self._flights:
+                    _await(self._flights[-1].save.staged, signals)
+                if len(self._flights) >= _MAX_IN_FLIGHT:
+                    _await(self._flights[-_MAX_IN_FLIGHT].committed, signals)
                 yield signals
             finally:
                 self._busy.release()
-
-    def _await_staging(self, signals: HeldSignals) -> None:
-        while futures.wait([flight.save.staged for flight in self._flights[-1:]], 0.1).not_done:
-            signals.allow_interrupt()
 
     def _warn_once(self, warning: str) -> None:
         if self._ranks.rank == 0 and warning not in self._warned:
             self._warned.add(warning)
             _log.warning("%s", warning)
+
+
+def _await(future: futures.Future[Any], signals: HeldSignals) -> None:
+    while futures.wait([future], 0.1).not_done:
+        signals.allow_interrupt()
