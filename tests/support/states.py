@@ -41,10 +41,9 @@ def save(root, state, step=1, **options):
 
 
 def bits(tensor):
-    plain = torch.empty(tensor.shape, dtype=tensor.dtype)
-    if tensor.dtype.itemsize == 1:
-        return tensor.detach().view(torch.uint8).cpu().numpy().tobytes()
-    return plain.copy_(tensor.detach()).view(-1).view(torch.uint8).numpy().tobytes()
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return plain.view(integers.get(plain.itemsize, plain.dtype)).cpu().numpy().tobytes()
 
 
 def assert_same(found, expected, path="state"):

@@ -12,11 +12,7 @@ from ckptd_client.state.declarations import Sharded
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_COMMON_DTYPES = {
-    *_INTEGERS.values(),
-    *(torch.bool, torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex32, torch.complex64, torch.complex128),
-}
+_OWN_CARRIERS = {torch.bool, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 class UnsupportedError(Exception):
@@ -56,8 +52,10 @@ def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
 
 
 def carrier(dtype: torch.dtype) -> torch.dtype:
-    """A dtype to move these bits as. Some of the narrow ones lack copy kernels of their own."""
-    return dtype if dtype in _COMMON_DTYPES else _INTEGERS[dtype.itemsize]
+    """A dtype to move these bits as. Some narrow ones lack copy kernels, and a kernel that widens
+    16-bit floats on the way would change the bits of NaNs, which may be packed data.
+    """
+    return dtype if dtype in _OWN_CARRIERS else _INTEGERS[dtype.itemsize]
 
 
 def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
