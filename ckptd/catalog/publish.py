@@ -43,7 +43,7 @@ def publish(save: SaveFolder) -> None:
             with suppress(FileNotFoundError):  # Another daemon has finished meanwhile.
                 save.note_displaced(holder.id)
         _try_move(storage, name, aside)
-        # If it has, what we moved was not what we had looked at.
+        # Another daemon may have published since we looked, and then it is ours that we moved.
         if (moved := inspect(storage, aside)) and moved.id != holder.id:
             _try_move(storage, aside, name)
     if not any(_try_move(storage, save.draft, each) for each in (name, f"{name}.{save.id}")):

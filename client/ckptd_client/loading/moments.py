@@ -1,6 +1,5 @@
 """Making room for an optimizer's state, and handing it to the optimizer exactly as it was read."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +9,10 @@ from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
 from ckptd_client.loading.report import MisfitError
 from ckptd_client.loading.targets import device_of, new_tensor
+from ckptd_client.loading.values import Build
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Unwrapped, hyperparameters
 from ckptd_client.state.tensors import is_dtensor
-
-Build = Callable[[], Any]
 
 
 def allocate_like(parameter: Any, stored: Stored, node: Node, key: Key) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Matching optimizers parameter by parameter, whichever ranks and groups they were saved in."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from ckptd_client.loading.optimizer_records import Record, Records
 from ckptd_client.loading.report import MisfitError
 from ckptd_client.loading.saved import DIFFERS, Rename, Saved, Version, agreed
 from ckptd_client.loading.targets import Targets
-from ckptd_client.loading.values import tensor_nodes
+from ckptd_client.loading.values import Build, tensor_nodes
 from ckptd_client.state.optimizers import (
     GROUPS,
     PARAMS,
@@ -23,8 +22,6 @@ from ckptd_client.state.optimizers import (
     members_of_all,
     shard_of,
 )
-
-Build = Callable[[], Any]
 
 
 class OptimizerMatcher:

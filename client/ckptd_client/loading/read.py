@@ -1,7 +1,7 @@
 """Reading a checkpoint with no live state to guide it."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from ckptd.catalog.listing import find
@@ -16,11 +16,9 @@ from ckptd_client.loading.load import warn_of_notes
 from ckptd_client.loading.report import MisfitError
 from ckptd_client.loading.saved import Root, Saved, Version, agreed
 from ckptd_client.loading.targets import Targets, new_tensor
-from ckptd_client.loading.values import build, module_state, tensor_nodes
+from ckptd_client.loading.values import Build, build, module_state, tensor_nodes
 from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.optimizers import GROUPS, STATE
-
-Build = Callable[[], Any]
 
 
 @collector_paused()

@@ -14,7 +14,7 @@ from ckptd.format.tree import Node
 from ckptd_client.loading.fill import Fill, run_fills
 from ckptd_client.loading.report import Finding, Kind, MisfitError
 from ckptd_client.loading.saved import DIFFERS, Saved, Version
-from ckptd_client.loading.values import build, stored_key, tensor_nodes
+from ckptd_client.loading.values import Build, build, stored_key, tensor_nodes
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.flatten import label_of
@@ -110,7 +110,7 @@ class Targets:
 
     def rebuild(
         self, version: Version, template: Any = None, allocate: Allocate | None = None
-    ) -> Callable[[], Any]:
+    ) -> Build:
         """Plan a value as it was saved, and return what builds it once its tensors are read.
 
         A tensor at the same path in `template` is filled in place, if it can be.

@@ -1,7 +1,7 @@
 """Building values from saved trees: first find the tensors they need, later put them together."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ckptd.format import tree
@@ -9,6 +9,9 @@ from ckptd.format.names import Key
 from ckptd.format.tree import Node
 from ckptd_client.loading.report import MisfitError
 from ckptd_client.state.codecs import BY_TAG
+
+# Makes a value, once its tensors have been read.
+Build = Callable[[], Any]
 
 
 def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:

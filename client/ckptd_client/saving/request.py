@@ -58,11 +58,10 @@ def make_attachments(files: Mapping[str, bytes] | None) -> dict[str, bytes]:
 
 
 def check_contents(items: dict[str, bytes], attachments: dict[str, bytes]) -> None:
-    if clashes := attachments and attachments.keys() & {
-        *folders_of(attachments),
-        *map(item_folder, [*items, BARE]),
-    }:
-        raise SaveError(f"files: {min(clashes)!r} is also the name of a folder. Choose another.")
+    if attachments:
+        folders = folders_of(attachments) | set(map(item_folder, [*items, BARE]))
+        if clash := min(folders & attachments.keys(), default=None):
+            raise SaveError(f"files: {clash!r} is also the name of a folder. Choose another.")
     sizes = {name: len(data) for name, data in (*items.items(), *attachments.items())}
     if sum(sizes.values()) > MAX_VALUE_BYTES:
         largest = max(sizes, key=sizes.__getitem__) or "the top level"
