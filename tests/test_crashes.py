@@ -12,7 +12,7 @@ from ckptd.catalog.commit import Abort, Commit, SaveFolder
 from ckptd.catalog.listing import entries
 from ckptd.catalog.pruning import remove
 from ckptd.catalog.runs import claim_run
-from ckptd.catalog.watch import Published
+from ckptd.catalog.watch import Published, Watch
 from ckptd.format.names import SaveId
 from ckptd.format.retention import Policy
 from ckptd.format.tally import Tally
@@ -237,3 +237,14 @@ def test_an_unfinished_save_is_left_until_its_deadline_and_then_removed(claimed,
     assert recover(claimed) == [FIRST]
     assert isinstance(save.outcome(), Abort)
     assert os.listdir(claimed / ".ckptd" / "saves") == []
+
+
+def test_unfinished_saves_are_all_watched_at_once(claimed, monkeypatch):
+    naps = []
+    monkeypatch.setattr(recovery, "_QUIET_SECONDS", 10)
+    monkeypatch.setattr(recovery, "Watch", partial(Watch, clock=lambda: len(naps)))
+    monkeypatch.setattr(recovery.time, "sleep", naps.append)
+    for save_id in (FIRST, SECOND, THIRD):
+        hand_over(claimed, save_id, 0)
+    assert recover(claimed) == [FIRST, SECOND, THIRD]
+    assert len(naps) == 11

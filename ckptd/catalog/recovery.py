@@ -24,7 +24,11 @@ def recover(storage: Storage, timeout: float) -> list[SaveId]:
     """
     finish_removals(storage)
     ids = sorted(filter(None, map(SaveId.parse, storage.names(SAVES))))
-    watches = [Watch(SaveFolder(storage, save_id), None, Policy(), leads=True) for save_id in ids]
+    watches = [Watch(SaveFolder(storage, save_id), None, Policy()) for save_id in ids]
+    # A first look, which changes nothing, so that their quiet times run together and not in turn.
+    for watch in watches:
+        watch.poll()
+        watch.leads = True
     return [watch.save.id for watch in watches if not _finish(watch, timeout)]
 
 
