@@ -1,5 +1,6 @@
 """The commit through a crash at every step, and through races between all who may take part."""
 
+import errno
 import os
 import shutil
 from contextlib import contextmanager, suppress
@@ -10,9 +11,11 @@ import pytest
 from ckptd.catalog import recovery
 from ckptd.catalog.commit import Abort, Commit, SaveFolder
 from ckptd.catalog.listing import entries
-from ckptd.catalog.pruning import remove
-from ckptd.catalog.runs import claim_run
+from ckptd.catalog.pruning import is_pinned, remove, set_pinned
+from ckptd.catalog.runs import claim_run, sees_run
 from ckptd.catalog.watch import Published, Watch
+from ckptd.format.checksums import digest
+from ckptd.format.index import Attachment
 from ckptd.format.names import SaveId
 from ckptd.format.retention import Policy
 from ckptd.format.tally import Tally
@@ -248,3 +251,112 @@ def test_unfinished_saves_are_all_watched_at_once(claimed, monkeypatch):
         hand_over(claimed, save_id, 0)
     assert recover(claimed) == [FIRST, SECOND, THIRD]
     assert len(naps) == 11
+
+
+def once_after(monkeypatch, method, act):
+    """Somebody else acts just after the next call of a Storage method."""
+    real = getattr(Storage, method)
+
+    def call(*args):
+        monkeypatch.setattr(Storage, method, real)
+        result = real(*args)
+        act()
+        return result
+
+    monkeypatch.setattr(Storage, method, call)
+
+
+def test_a_hand_over_writes_nothing_if_the_save_is_published_as_it_looks(claimed, monkeypatch):
+    counted(save := SaveFolder(Storage(claimed), FIRST))
+    once_after(monkeypatch, "read", partial(see_through, claimed, FIRST))
+    assert not save.begin(0, timeout=60)
+    assert whole_saves(claimed) == [FIRST]
+    assert os.listdir(claimed / ".ckptd" / "saves") == []
+
+
+def test_a_manifest_does_not_revive_a_save_that_is_published_meanwhile(claimed, monkeypatch):
+    manifest = counted(save := SaveFolder(Storage(claimed), FIRST))
+    once_after(monkeypatch, "sync", partial(see_through, claimed, FIRST))
+    with pytest.raises(FileNotFoundError):
+        save.commit(manifest)
+    assert os.listdir(claimed / ".ckptd" / "saves") == []
+
+
+def test_an_outcome_stands_though_its_link_reported_failure(claimed, monkeypatch):
+    manifest = counted(save := SaveFolder(Storage(claimed), FIRST))
+    link = os.link
+
+    def lose_the_reply(*args):
+        link(*args)
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "link", lose_the_reply)
+    assert save.commit(manifest) == Commit(manifest.name)
+
+
+def test_run_claims_outlast_their_checkpoints(root):
+    runs = []
+    for _ in range(3):
+        runs.append(claim_run(Storage(root)))
+        commit(root, SaveId(runs[-1].number, 0), Policy(keep_last=1))
+        recover(root)
+    assert whole_saves(root) == [SaveId(3, 0)]
+    assert all(sees_run(Storage(root), run) for run in runs)
+
+
+@pytest.fixture
+def disk(root, monkeypatch):
+    """Knows what has been synced, in a root that has been claimed."""
+    disk = Disk(root)
+    monkeypatch.setattr(os, "fsync", disk.note_sync)
+    claim_run(Storage(root))
+    yield disk
+    disk.close()
+
+
+def test_a_power_loss_spares_claims_outcomes_and_pins(root, disk, tmp_path):
+    run = claim_run(Storage(root))
+    set_pinned(root / (folder := commit(root, FIRST).folder), True)
+    SaveFolder(Storage(root), SECOND).abort("final")
+    disk.after_power_loss(tmp_path / "scene")
+    scene = Storage(tmp_path / "scene")
+    assert sees_run(scene, run)
+    assert SaveFolder(scene, SECOND).outcome() == Abort("final")
+    assert is_pinned(scene, folder)
+
+
+def test_a_power_loss_spares_the_files_passed_with_a_save(root, disk, tmp_path):
+    counted(save := SaveFolder(Storage(root), FIRST))
+    index, _ = save.read_vote(0)
+    index.attachments["notes/deep/hello.txt"] = Attachment(5, digest(b"hello"))
+    save.write_attachment("notes/deep/hello.txt", b"hello")
+    save.vote(index)
+    folder = see_through(root, FIRST).folder
+    disk.after_power_loss(tmp_path / "scene")
+    assert (tmp_path / "scene" / folder / "notes/deep/hello.txt").read_bytes() == b"hello"
+
+
+def test_an_overwrite_is_finished_after_a_power_loss(root, disk, tmp_path):
+    commit(root, FIRST, name="last")
+    for rank in range(2):
+        hand_over(root, SECOND, rank, name="last", overwrite=True)
+    with pytest.MonkeyPatch.context() as patch:
+        once_after(patch, "move", partial(disk.after_power_loss_with_names, tmp_path / "scene"))
+        see_through(root, SECOND)
+    recover(tmp_path / "scene")
+    assert whole_saves(tmp_path / "scene") == [SECOND]
+
+
+def test_a_checkpoint_is_unlisted_for_good_before_any_of_it_is_deleted(
+    root, disk, tmp_path, monkeypatch
+):
+    folder, rmtree, listings = commit(root, FIRST).folder, shutil.rmtree, []
+
+    def lose_power_first(*args, **options):
+        disk.after_power_loss(scene := tmp_path / str(len(listings)))
+        listings.append(entries(Storage(scene)))
+        rmtree(*args, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", lose_power_first)
+    remove(Storage(root), folder, FIRST)
+    assert listings == [[], []]
