@@ -6,7 +6,11 @@ message travels in a memfd: sending it then never waits for the other side to re
     Hello -> Welcome | Refused
     for each save, in order:  Part ..., then Seal | Abandon
         each Part -> Released;  the save -> Voted, then Committed | Failed
-    Settle -> Settled;  Leave -> Left;  AskStatus -> Status
+    Settle -> Settled;  Leave -> Left
+
+Two questions take the place of a Hello, and their answers end the connection:
+
+    AskStatus -> Status;  Recall -> Kept ...
 """
 
 import array
@@ -16,14 +20,15 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from ckptd.format.index import Count, Division, Positive, Request
+from ckptd.format.index import Count, Division, Request, WorldSize
+from ckptd.format.names import SaveId
 from ckptd.format.retention import Policy
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 2000 << 20
 _INLINE_BYTES = 4096
 _INLINE, _SPILLED = b"i", b"s"
@@ -45,9 +50,9 @@ class Hello(Message):
     run: Count
     token: str
     rank: Count
-    world_size: Positive
+    world_size: WorldSize
     umask: Count
-    timeout: float
+    timeout: Annotated[float, msgspec.Meta(gt=0)]
     policy: Policy
     # The first save that this connection will hand over.
     counter: Count
@@ -95,7 +100,21 @@ class Leave(Message):
 
 
 class AskStatus(Message):
-    """In place of a Hello. The answer ends the connection."""
+    pass
+
+
+class Recall(Message):
+    """Asks for the parts of a checkpoint that dead trainers left in the daemon's memory."""
+
+    root: bytes
+    id: SaveId
+
+
+class Kept(Message):
+    """Comes with a memfd that held this shard, unless a later save has begun to overwrite it."""
+
+    rank: Count
+    path: str
 
 
 class Status(Message):
@@ -103,10 +122,13 @@ class Status(Message):
     pid: int
     # For each rank's share of a save: root, id, rank and state.
     saves: list[tuple[str, str, int, str]]
+    # For each rank's share of a checkpoint that is kept in memory: root, id, rank and bytes.
+    kept: list[tuple[str, str, int, int]]
 
 
 class Welcome(Message):
-    pass
+    # What the daemon keeps in memory under this root, which its trainers can take over.
+    kept_bytes: Count
 
 
 class Refused(Message):
@@ -152,10 +174,20 @@ class Left(Message):
 
 
 FROM_CLIENT = msgspec.msgpack.Decoder(
-    Hello | Part | Seal | Abandon | Forget | Settle | Leave | AskStatus
+    Hello | Part | Seal | Abandon | Forget | Settle | Leave | AskStatus | Recall
 )
 FROM_DAEMON = msgspec.msgpack.Decoder(
-    Welcome | Refused | Released | Voted | Committed | Failed | Alive | Settled | Left | Status
+    Welcome
+    | Refused
+    | Released
+    | Voted
+    | Committed
+    | Failed
+    | Alive
+    | Settled
+    | Left
+    | Status
+    | Kept
 )
 
 
@@ -207,6 +239,11 @@ def _read_spill(fd: int) -> bytes:
     if size > MAX_MESSAGE_BYTES:
         raise ValueError(f"{size} bytes is over the limit of {MAX_MESSAGE_BYTES}")
     return os.pread(fd, size, 0)
+
+
+def reopen(fd: int) -> int:
+    """The same memfd, with locks of its own. A descriptor that was sent shares its sender's."""
+    return os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
 
 
 def new_socket() -> socket.socket:

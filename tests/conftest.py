@@ -40,8 +40,8 @@ def root(tmp_path):
 def start_daemon(tmp_path):
     started = []
 
-    def start(fault=None):
-        started.append(Daemon(tmp_path / f"daemon-{len(started)}.sock", fault))
+    def start(fault=None, *arguments):
+        started.append(Daemon(tmp_path / f"daemon-{len(started)}.sock", fault, arguments))
         return started[-1]
 
     yield start

@@ -46,7 +46,10 @@ def private_daemons(tmp_path, monkeypatch):
         process.kill()
 
 
-def test_a_private_daemon_outlives_a_killed_trainer_and_then_goes(root, private_daemons):
+def test_a_private_daemon_outlives_a_killed_trainer_and_then_goes(
+    root, private_daemons, monkeypatch
+):
+    monkeypatch.setenv("CKPTD_KEEP_SECONDS", "1")
     script = """
         Client(sys.argv[1]).save_async(1, {"weight": torch.ones(10_000_000)})
         os.killpg(0, signal.SIGKILL)
@@ -148,6 +151,15 @@ def test_a_misbehaving_client_costs_only_itself(root, daemon, case):
         assert reason in hear(sock, answer).reason
         client.save_async(1, {"x": 1})
     assert len(checkpoints(root)) == 1
+
+
+def test_a_client_that_never_speaks_or_never_listens_stalls_nobody(root, daemon):
+    with launch.connect(daemon.socket), greet(daemon, root) as deaf:
+        send_part(deaf)
+        for _ in range(2000):
+            protocol.send(deaf, protocol.Settle())
+        with Client(root.with_name("other"), socket=daemon.socket) as client:
+            assert client.save_async(1, {"x": 1}).result(30).step == 1
 
 
 def test_another_protocol_version_is_refused(root, daemon):

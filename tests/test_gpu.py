@@ -83,7 +83,7 @@ def test_every_dtype_and_stride(root, scratch):
 
 
 def test_buffers_are_pinned():
-    buffer = Buffer(8 * MB, cuda.gpu_for(torch.device("cuda", 0)))
+    buffer = Buffer.allocate(8 * MB).made_ready(cuda.gpu_for(torch.device("cuda", 0)), False)
     assert buffer.tensor.is_pinned()
     buffer.close()
 

@@ -3,30 +3,20 @@
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from ckptd import host
 from ckptd_client import Client, read
-from ckptd_client.staging import buffer, host
-from support.daemons import wait_until
+from ckptd_client.staging import buffer
+from support.daemons import segments, wait_until
 from support.states import assert_same
 from support.worlds import own_mounts, run_script
 
 MB = 1 << 20
-
-
-def segments(pid="self"):
-    """The size of each of ckptd's memfds that a process has open."""
-    sizes = {}
-    for fd in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            if "memfd:ckptd-part" in os.readlink(fd):
-                sizes[fd.stat().st_ino] = fd.stat().st_size
-    return sizes
 
 
 @pytest.fixture
@@ -172,13 +162,16 @@ def test_a_dropped_client_finishes_its_save_and_frees_its_memory(root, new_segme
     ],
 )
 def test_available_memory_respects_a_parent_cgroup(tmp_path, line, folder, limit, usage, prefix):
-    (tmp_path / "cgroup").write_text(f"3:cpu:/\n{line}\n")
+    cgroups = f"3:cpu:/\n{line}\n"
     stat = f"file 900\nshmem 600\n{prefix}active_file 100\n{prefix}inactive_file 200\n"
     for group, most in [(tmp_path / folder, "5000"), (tmp_path / folder / "step", "max")]:
         group.mkdir(parents=True)
         for name, text in [(limit, most), (usage, "2000"), ("memory.stat", stat)]:
             (group / name).write_text(text)
-    assert host.available_bytes(tmp_path / "cgroup", tmp_path) == 3300
+    assert host.available_bytes(cgroups, tmp_path) == 3300
+    assert not host.is_memory_scarce(cgroups, tmp_path)
+    (tmp_path / folder / usage).write_text("4500")
+    assert host.is_memory_scarce(cgroups, tmp_path)
 
 
 def test_buffers_are_touched_from_the_cpus_near_the_device(tmp_path, monkeypatch):

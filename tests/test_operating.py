@@ -1,4 +1,4 @@
-"""Preemption, logs, and the systemd units."""
+"""Preemption, logs, metrics and the systemd units."""
 
 import itertools
 import os
@@ -9,12 +9,17 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
-from ckptd_client import Client, Preemption, checkpoints, read
+from ckptd_client import Client, Preemption, SaveError, checkpoints, read
+from support.daemons import wait_until
 from support.worlds import run_ranks
 
 UNITS = Path(__file__).parent.parent / "systemd"
@@ -57,6 +62,26 @@ def test_a_slow_commit_names_the_ranks_that_it_waits_for(root, start_daemon, cap
         client.save_async(1, {"optimizer": {"w": torch.ones(1)}}).exception()
         daemon.switch.unlink()
     assert caplog.text.count("is still waiting for rank 0") == 1
+
+
+def test_metrics_are_served_on_loopback_and_only_if_asked_for(root, daemon, start_daemon):
+    assert psutil.Process(daemon.pid).net_connections("inet") == []
+    daemon = start_daemon(None, "--metrics-port", "0")
+    [listener] = wait_until(lambda: psutil.Process(daemon.pid).net_connections("inet"))
+    assert listener.laddr.ip == "127.0.0.1"
+    with Client(root, socket=daemon.socket) as client:
+        with pytest.raises(SaveError):
+            client.save_async(1, {"unsavable": object()})
+        save = client.save_async(2, {"w": torch.ones(1000)})
+    wait_until(lambda: not daemon.status().saves)
+    with closing(HTTPConnection(*listener.laddr)) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    found = {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+    assert found["ckptd_saves_total", "committed"] == found["ckptd_saves_total", "failed"] == 1
+    assert found["ckptd_committed_bytes_total",] == save.nbytes
+    assert found["ckptd_saves_in_flight",] == found["ckptd_kept_bytes",] == 0
+    assert found["ckptd_last_commit_timestamp_seconds",] > found["ckptd_save_seconds_sum",] > 0
 
 
 @needs_systemd

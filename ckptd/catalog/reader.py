@@ -65,6 +65,18 @@ def runs(wanted: Iterable[T], blocks_of: Callable[[T], Blocks], limit: int) -> I
     yield run
 
 
+def first_fault(run: Sequence[Blocks], memory: memoryview, origin: int) -> Piece | None:
+    """The first piece that fails its checksums. `memory` holds the file from `origin` on."""
+    for (shard, piece, sums), start, end in run:
+        data = memory[start - origin : end - origin]
+        first = (start - piece.start) // shard.block_bytes * SUM_BYTES
+        if len(data) < end - start or not sums.startswith(
+            block_sums(data, shard.block_bytes), first
+        ):
+            return piece
+    return None
+
+
 class Reader:
     """Reads indexes only as they are needed. `read` alone may be called from several threads."""
 
@@ -135,10 +147,8 @@ class Reader:
             raise self._damage(f"{where} is missing") from None
         if count < needed:
             raise self._damage(f"{where} is shorter than the {shard.size} bytes that were written")
-        for (_, piece, sums), start, end in run:
-            found = block_sums(buffer[start - origin : end - origin], shard.block_bytes)
-            if not sums.startswith(found, (start - piece.start) // shard.block_bytes * SUM_BYTES):
-                raise self._damage(f"{dotted(piece.key)} in {where} does not match its checksum")
+        if piece := first_fault(run, buffer, origin):
+            raise self._damage(f"{dotted(piece.key)} in {where} does not match its checksum")
         return origin
 
     def _pieces_of(self, rank: int) -> dict[Key, list[Located]]:

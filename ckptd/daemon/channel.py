@@ -52,6 +52,11 @@ class Channel:
             self._outbox.append(message)
             self._flush()
 
+    def offer(self, message: protocol.Message, fd: int) -> None:
+        """Send a descriptor that the rank can do without, if there is room for it now."""
+        with suppress(OSError):
+            protocol.send(self._socket, message, [fd])
+
     def hang_up(self) -> None:
         """Read no more. The rank hands over to the next daemon whatever this one has not seen."""
         self.hung_up = True

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Job:
         send: Callable[[protocol.Message], None],
     ) -> None:
         self.save = save
+        self.start = time.monotonic()
         # Set once this rank has voted, or never will, and none of its memory is being read.
         self.closed = asyncio.Event()
         self._hello = hello
@@ -52,6 +54,10 @@ class Job:
     def describe(self) -> tuple[str, str, int, str]:
         state = "waiting for the commit" if self.closed.is_set() else "writing"
         return str(self.save.storage.root), str(self.save.id), self._hello.rank, state
+
+    def files(self) -> dict[int, Shard]:
+        """The shards that were written, by the number of their part."""
+        return {number: shard for number, shard in sorted(self._shards.items()) if shard.path}
 
     def take(self, message: protocol.Message, memory: memoryview | None = None) -> None:
         """Queue a Part, or the Seal or Abandon that ends them."""
@@ -146,7 +152,6 @@ class Job:
             raise SaveError("a name would lead outside the checkpoint")
         for path, data in seal.attachments.items():
             self.save.write_attachment(path, data)
-        shards = [shard for _, shard in sorted(self._shards.items())]
         self.save.vote(
             Index(
                 id=self.save.id,
@@ -155,8 +160,8 @@ class Job:
                 world_size=self._hello.world_size,
                 request=seal.request,
                 items=seal.items,
-                shards=[shard for shard in shards if shard.path],
-                samples=[shard for shard in shards if not shard.path],
+                shards=list(self.files().values()),
+                samples=[shard for _, shard in sorted(self._shards.items()) if not shard.path],
                 divisions=seal.divisions,
                 attachments={p: Attachment(len(d), digest(d)) for p, d in seal.attachments.items()},
             )

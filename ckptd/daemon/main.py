@@ -3,6 +3,7 @@
 import argparse
 import fcntl
 import logging
+import math
 import os
 import resource
 import socket
@@ -14,11 +15,13 @@ import uvloop
 
 from ckptd import __version__, launch, protocol
 from ckptd.daemon import systemd
+from ckptd.daemon.node import Node
 from ckptd.daemon.server import Server
 from ckptd.storage import Storage
 
 # Long enough for a restarted trainer to find its daemon, short enough not to be in the way.
 _PRIVATE_IDLE_SECONDS = 5.0
+_KEEP_SECONDS = 300
 
 
 def main(storage_type: type[Storage] = Storage) -> None:
@@ -45,12 +48,15 @@ def main(storage_type: type[Storage] = Storage) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    node = Node(storage_type, arguments.keep_seconds)
     logging.info(
         "version %s listening on %s", __version__, passed.getsockname() if passed else path
     )
     idle_seconds = _PRIVATE_IDLE_SECONDS if arguments.private else None
     try:
-        uvloop.run(Server(listener, storage_type, idle_seconds).run())
+        if arguments.metrics_port is not None:
+            _serve_metrics(node, arguments.metrics_host, arguments.metrics_port)
+        uvloop.run(Server(listener, node, idle_seconds).run())
     finally:
         if not passed:
             path.unlink(missing_ok=True)
@@ -71,8 +77,43 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--private", action="store_true", help="go into the background, and exit when idle"
     )
+    parser.add_argument(
+        "--keep-seconds",
+        metavar="S",
+        type=_seconds,
+        default=os.environ.get("CKPTD_KEEP_SECONDS") or _KEEP_SECONDS,
+        help="how long a dead trainer's last checkpoint stays in memory for its restart; 0 for "
+        "not at all (default: $CKPTD_KEEP_SECONDS, else %(default)s)",
+    )
+    parser.add_argument(
+        "--metrics-port", metavar="PORT", type=int, help="serve Prometheus metrics on this port"
+    )
+    parser.add_argument(
+        "--metrics-host",
+        metavar="ADDRESS",
+        default="127.0.0.1",
+        help="where to serve them (default: %(default)s)",
+    )
     parser.add_argument("--version", action="version", version=__version__)
     return parser
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 up")
+
+
+def _serve_metrics(node: Node, host: str, port: int) -> None:
+    try:
+        from ckptd.daemon.metrics import serve_metrics
+
+        serve_metrics(node, host, port)
+    except ImportError:
+        sys.exit("ckptd: --metrics-port needs prometheus-client. Install ckptd's extra `metrics`.")
+    except (OSError, OverflowError) as error:
+        sys.exit(f"ckptd: cannot serve metrics on {host}, port {port}: {error}. Choose another.")
 
 
 def _listen(path: Path) -> socket.socket:

@@ -3,25 +3,42 @@
 import fcntl
 import mmap
 import os
+from dataclasses import dataclass
 
-from ckptd.protocol import ProtocolError
+from ckptd.protocol import Part, ProtocolError
+
+
+@dataclass
+class _Buffer:
+    fd: int
+    mapping: mmap.mmap
+    # The counter of the save, and the number of the part, that it was last handed over for.
+    use: tuple[int, int] = (-1, -1)
 
 
 class Mappings:
     def __init__(self) -> None:
-        self._by_buffer: dict[int, mmap.mmap] = {}
+        self._buffers: dict[int, _Buffer] = {}
 
-    def view(self, buffer: int, fd: int) -> memoryview:
+    def view(self, part: Part, fd: int) -> memoryview:
         """The view keeps its mapping alive, even once that has been forgotten."""
-        if buffer not in self._by_buffer:
-            self._by_buffer[buffer] = _map(fd)
-        return memoryview(self._by_buffer[buffer])
+        if part.buffer not in self._buffers:
+            self._buffers[part.buffer] = _Buffer(mapping=_map(fd), fd=os.dup(fd))
+        buffer = self._buffers[part.buffer]
+        buffer.use = part.counter, part.number
+        return memoryview(buffer.mapping)
+
+    def last_used_by(self, counter: int) -> dict[int, int]:
+        """The descriptors that still hold parts of that save, by the number of the part."""
+        return {each.use[1]: each.fd for each in self._buffers.values() if each.use[0] == counter}
 
     def forget(self, buffer: int) -> None:
-        self._by_buffer.pop(buffer, None)
+        if buffer in self._buffers:
+            os.close(self._buffers.pop(buffer).fd)
 
     def clear(self) -> None:
-        self._by_buffer.clear()
+        for buffer in list(self._buffers):
+            self.forget(buffer)
 
 
 def _map(fd: int) -> mmap.mmap:

@@ -1,12 +1,15 @@
-"""What all the ranks on a node share: threads, jobs, and one watcher for each save."""
+"""What all the ranks on a node share: threads, jobs, kept memory, and a watcher for each save."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from ckptd.catalog.commit import SaveFolder
 from ckptd.daemon.job import Job, Workers
+from ckptd.daemon.keeper import Keeper
 from ckptd.daemon.watcher import Watcher
 from ckptd.protocol import Hello
 from ckptd.storage import Storage
@@ -15,9 +18,28 @@ _WRITE_THREADS = 8
 _HASH_THREADS = 4
 
 
+@dataclass
+class Totals:
+    """Each rank's share of a save counts once."""
+
+    committed: int = 0
+    failed: int = 0
+    seconds: float = 0.0
+    nbytes: int = 0
+    last_commit: float = 0.0
+
+    def add_commit(self, job: Job) -> None:
+        self.committed += 1
+        self.seconds += time.monotonic() - job.start
+        self.nbytes += sum(shard.size for shard in job.files().values())
+        self.last_commit = time.time()
+
+
 class Node:
-    def __init__(self, storage_type: type[Storage]) -> None:
+    def __init__(self, storage_type: type[Storage], keep_seconds: float) -> None:
         self.storage_type = storage_type
+        self.keeper = Keeper(keep_seconds)
+        self.totals = Totals()
         self.workers = Workers(
             ThreadPoolExecutor(_WRITE_THREADS), ThreadPoolExecutor(_HASH_THREADS)
         )

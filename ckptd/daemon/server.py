@@ -10,17 +10,14 @@ from ckptd.daemon import systemd
 from ckptd.daemon.channel import Channel
 from ckptd.daemon.node import Node
 from ckptd.daemon.session import serve
-from ckptd.storage import Storage
 
 _CHECK_SECONDS = 0.1
 
 
 class Server:
-    def __init__(
-        self, listener: socket.socket, storage_type: type[Storage], idle_seconds: float | None
-    ) -> None:
+    def __init__(self, listener: socket.socket, node: Node, idle_seconds: float | None) -> None:
         self._listener = listener
-        self._node = Node(storage_type)
+        self._node = node
         self._idle_seconds = idle_seconds
         self._sessions: dict[asyncio.Task[None], Channel] = {}
         self._idle_since = time.monotonic()
@@ -70,6 +67,6 @@ class Server:
     def _may_exit(self) -> bool:
         if self._draining:
             return not self._node.jobs
-        if self._idle_seconds is None or self._sessions:
+        if self._idle_seconds is None or self._sessions or self._node.keeper.nbytes():
             return False
         return time.monotonic() - self._idle_since > self._idle_seconds

@@ -4,13 +4,15 @@ import asyncio
 import logging
 import os
 from collections.abc import Coroutine
+from pathlib import Path
 from typing import Any
 
-from ckptd import __version__, protocol
+from ckptd import __version__, host, protocol
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.runs import Run, sees_run, take_turn
 from ckptd.daemon.channel import Channel
 from ckptd.daemon.job import Job
+from ckptd.daemon.keeper import Origin
 from ckptd.daemon.mappings import Mappings
 from ckptd.daemon.node import Node
 from ckptd.errors import CheckpointError, SaveError
@@ -23,18 +25,23 @@ async def serve(channel: Channel, node: Node) -> None:
     try:
         if channel.uid != os.geteuid():
             raise ProtocolError(f"it serves only user {os.geteuid()}. Start a daemon as yourself")
-        hello = await channel.receive(lambda message, _: message)
-        if isinstance(hello, protocol.AskStatus):
-            saves = sorted(job.describe() for job in node.jobs)
-            channel.send(protocol.Status(__version__, os.getpid(), saves))
-            return
-        storage = await _admit(hello, node)
-        channel.end_with_process(hello.pid)
-        channel.send(protocol.Welcome())
-        await Session(channel, node, hello, storage).run()
+        match opening := await channel.receive(lambda message, _: message):
+            case protocol.AskStatus():
+                saves = sorted(job.describe() for job in node.jobs)
+                channel.send(
+                    protocol.Status(__version__, os.getpid(), saves, node.keeper.describe())
+                )
+            case protocol.Recall():
+                for kept, fd in node.keeper.recall(Path(os.fsdecode(opening.root)), opening.id):
+                    channel.offer(kept, fd)
+            case _:
+                storage = await _admit(opening, node)
+                channel.end_with_process(opening.pid)
+                channel.send(protocol.Welcome(node.keeper.nbytes(storage.root)))
+                await Session(channel, node, opening, storage).run()
     except EOFError:
         pass
-    except (ProtocolError, CheckpointError, OSError) as error:
+    except (ProtocolError, CheckpointError, OSError, ValueError) as error:
         logging.warning("refused process %d: %s", channel.pid, error)
         channel.send(protocol.Refused(str(error)))
     finally:
@@ -72,17 +79,22 @@ class Session:
         self._open: Job | None = None
         self._last: Job | None = None
         self._last_report: asyncio.Task[None] | None = None
+        # The last job to have committed, and those after it that yet may.
+        self._latest: list[Job] = []
         self._left = False
         self._turn = hello.run
         self._turn_lock = asyncio.Lock()
 
     async def run(self) -> None:
+        cgroups = await asyncio.to_thread(host.membership, self._channel.pid)
         try:
             while not self._left:
                 await self._channel.receive(self._handle)
         finally:
-            self._mappings.clear()
             self._wind_up()
+            if self._last:
+                await self._last.closed.wait()
+            self._pass_on_memory(cgroups)
             while self._tasks:
                 await asyncio.wait(self._tasks)
 
@@ -91,7 +103,7 @@ class Session:
             case protocol.Part():
                 if not fds and message.sums is None:
                     raise ProtocolError("a part came with neither a descriptor nor checksums")
-                memory = self._mappings.view(message.buffer, fds[0]) if fds else None
+                memory = self._mappings.view(message, fds[0]) if fds else None
                 self._job(message.counter).take(message, memory)
             case protocol.Seal() | protocol.Abandon():
                 self._job(message.counter).take(message)
@@ -114,6 +126,8 @@ class Session:
             watcher = self._node.watcher(save, self._hello)
             job = Job(save, self._hello, watcher, self._node.workers, self._channel.send)
             self._node.jobs.add(job)
+            self._latest.append(job)
+            self._node.keeper.drop(self._storage.root, "a new save has begun")
             self._spawn(job.write(self._last, self._take_turn))
             self._last_report = self._spawn(self._report(job, self._last_report))
             self._open = self._last = job
@@ -136,8 +150,12 @@ class Session:
         ending, counter = await job.ending(), job.save.id.counter
         if isinstance(ending, Abort):
             logging.warning("save %s of %s: %s", job.save.id, self._storage.root, ending.reason)
+            self._node.totals.failed += 1
+            self._outlive([job])
             self._channel.send(protocol.Failed(counter, ending.reason))
         else:
+            self._outlive(self._latest[: self._latest.index(job)])
+            self._node.totals.add_commit(job)
             self._channel.send(protocol.Committed(counter, *ending))
         await job.closed.wait()
         self._node.jobs.remove(job)
@@ -156,6 +174,19 @@ class Session:
             self._open.take(protocol.Abandon(self._counter, reason))
         elif not self._channel.hung_up:
             self._spawn(self._leave(reason))
+
+    def _pass_on_memory(self, cgroups: str) -> None:
+        """A rank that closes its Client says so, or has its buffers forgotten first."""
+        for job in [] if self._left or self._channel.hung_up else self._latest:
+            files, fds = job.files(), self._mappings.last_used_by(job.save.id.counter)
+            origin = Origin(self._storage.root, job.save.id, self._hello.rank, cgroups)
+            self._node.keeper.keep(origin, {files[n].path: fds[n] for n in files.keys() & fds})
+        self._mappings.clear()
+
+    def _outlive(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._latest.remove(job)
+            self._node.keeper.drop(self._storage.root, "it is not the latest", job.save.id)
 
     async def _leave(self, reason: str) -> None:
         missed = False

@@ -14,6 +14,7 @@ from ckptd.format.names import Key, SaveId
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+WorldSize = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 Counts = tuple[Count, ...]
 
 # shard: this rank's part of a tensor that the pieces of all ranks make up together.

@@ -135,6 +135,9 @@ def status(
         )
         if daemon.saves:
             output.print_table(["Root", "Save", "Rank", "State"], daemon.saves)
+        if daemon.kept:
+            rows = [(*which, output.size(nbytes)) for *which, nbytes in daemon.kept]
+            output.print_table(["Root", "Save", "Rank", "Kept for a restart"], rows)
     raise typer.Exit(not daemons)
 
 

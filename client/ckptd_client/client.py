@@ -6,19 +6,22 @@ import operator
 import os
 import platform
 import weakref
-from collections.abc import Mapping, MutableMapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from ckptd import protocol
+from ckptd import host, protocol
 from ckptd.catalog.runs import Run, claim_run
 from ckptd.errors import CheckpointError, SaveError
 from ckptd.format.names import is_name
 from ckptd.format.retention import Best, Policy
 from ckptd.storage import Storage
 from ckptd_client.link.link import Link
+from ckptd_client.link.recall import recall
+from ckptd_client.loading.inheritance import Inheritance
 from ckptd_client.loading.load import Options, load_step
 from ckptd_client.loading.report import LoadReport
 from ckptd_client.loading.resume import resume
@@ -27,7 +30,6 @@ from ckptd_client.loading.strictness import Strict
 from ckptd_client.ranks import Group, Ranks, is_in_world
 from ckptd_client.saving.save import Save
 from ckptd_client.saving.saver import Saver
-from ckptd_client.staging.host import available_bytes
 from ckptd_client.staging.pool import Pool
 from ckptd_client.staging.stager import Stager
 
@@ -103,9 +105,10 @@ class Client:
                 link.close()
             raise
         self._link = links[0]
-        budget = max_host_bytes or max(available_bytes() // 2 // neighbours, _SMALLEST_HOST_BYTES)
-        pool = Pool(int(budget), self._link.forget)
-        self._stager = Stager(ranks.rank, pool, max_device_bytes, overlap)
+        available = host.available_bytes(host.membership()) + self._link.welcome.kept_bytes
+        budget = max_host_bytes or max(available // 2 // neighbours, _SMALLEST_HOST_BYTES)
+        self._pool = Pool(int(budget), self._link.forget)
+        self._stager = Stager(ranks.rank, self._pool, max_device_bytes, overlap)
         self._saver = Saver(self.root, ranks, self._link, self._stager, overlap)
         self._unclosed = weakref.finalize(
             self, _release_later, self._pid, self._saver, self._link, self._stager
@@ -176,8 +179,8 @@ class Client:
 
         Returns None only if the root holds no checkpoint. See `load` for the arguments.
         """
-        self._settle()
-        return resume(self._storage, state, Options(self.ranks, strict, rename), self._timeout)
+        with self._loading(strict, rename) as options:
+            return resume(self._storage, state, options, self._timeout)
 
     def load(
         self,
@@ -189,8 +192,8 @@ class Client:
     ) -> LoadReport:
         """Load that step, or the latest. Unlike `resume`, it never falls back on another."""
         step = None if step is None else operator.index(step)
-        self._settle()
-        return load_step(self._storage, step, state, Options(self.ranks, strict, rename))
+        with self._loading(strict, rename) as options:
+            return load_step(self._storage, step, state, options)
 
     def close(self) -> None:
         """Wait for every save, release all memory, and raise any failure that nobody has seen."""
@@ -200,6 +203,7 @@ class Client:
         missed_save = False
         with suppress(SaveError):  # A daemon that is gone by now has nothing of ours to lose.
             missed_save = self.ranks.size > 1 and self._link.leave()
+        self._stager.close()  # While the daemon hears of it, or it would keep the buffers.
         self._release()
         self._saver.raise_unobserved()
         if missed_save:
@@ -238,10 +242,14 @@ class Client:
             counter=0,
         )
 
-    def _settle(self) -> None:
+    @contextmanager
+    def _loading(self, strict: Strict, rename: Rename) -> Iterator[Options]:
         self._check_open()
         self._saver.join()
         self.ranks.each(self._link.settle)
+        with closing(Inheritance(partial(recall, self._link.address, self.root))) as inheritance:
+            yield Options(self.ranks, strict, rename, inheritance)
+            self._pool.inherit(inheritance.claim(self.ranks))
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -260,8 +268,8 @@ def _release_later(pid: int, saver: Saver, link: Link, stager: Stager) -> None:
 
     def release() -> None:
         saver.join()
-        link.close()
         stager.close()
+        link.close()
 
     if pid == os.getpid():
         _thread.start_new_thread(release, ())  # Takes no lock, so it is safe inside a collection.

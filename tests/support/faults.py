@@ -5,6 +5,9 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
 
 from ckptd.daemon.main import main
 from ckptd.storage import Storage
@@ -74,6 +77,14 @@ class LateListing(Storage):
             self.listings += 1
             return []
         return found
+
+
+class ScarceMemory(Storage):
+    """Storage is sound, but the host has next to no memory left."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        psutil.virtual_memory = lambda: SimpleNamespace(total=100, available=1 if fires() else 99)
 
 
 fault, switch = globals()[sys.argv.pop(1)], Path(sys.argv.pop(1))

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 from weakref import WeakSet
 
 import msgspec
@@ -25,6 +26,8 @@ _FIRST_CONNECT_SECONDS = 5.0
 _WARN_SECONDS = 5.0
 _MAX_DAEMONS_LOST = 10
 
+Answer = TypeVar("Answer", bound=protocol.Message)
+
 _log = logging.getLogger("ckptd")
 _open: WeakSet["Link"] = WeakSet()
 
@@ -35,8 +38,8 @@ class Link:
     """
 
     def __init__(self, address: str | os.PathLike[str] | None, hello: protocol.Hello) -> None:
-        self._address = address and os.path.abspath(address)
-        self._name = f"the daemon at {self._address}" if address else "the daemon"
+        self.address = address and os.path.abspath(address)
+        self._name = f"the daemon at {self.address}" if address else "the daemon"
         self._hello = hello
         self._changed = threading.Condition()
         self._socket: socket.socket | None = None
@@ -54,7 +57,7 @@ class Link:
         self._thread = threading.Thread(target=self._run, name="ckptd-link", daemon=True)
         _open.add(self)
         try:
-            self._ask(None, protocol.Welcome, _FIRST_CONNECT_SECONDS)
+            self.welcome = self._ask(None, protocol.Welcome, _FIRST_CONNECT_SECONDS)
         except BaseException:
             self.close()
             raise
@@ -104,8 +107,7 @@ class Link:
 
     def leave(self) -> bool:
         """Return whether other ranks began a save that this one never made."""
-        answer = self._ask(protocol.Leave(), protocol.Left, 0)
-        return isinstance(answer, protocol.Left) and answer.missed_save
+        return self._ask(protocol.Leave(), protocol.Left, 0).missed_save
 
     def close(self) -> None:
         with self._changed:
@@ -124,8 +126,8 @@ class Link:
             self._socket.close()
 
     def _ask(
-        self, question: protocol.Message | None, kind: type, patience: float
-    ) -> protocol.Message:
+        self, question: protocol.Message | None, kind: type[Answer], patience: float
+    ) -> Answer:
         """`patience` is how long to wait for a daemon to appear, if none is connected."""
         with self._changed:
             self._question, self._expected, self._answer = question, kind, None
@@ -142,10 +144,10 @@ class Link:
                     self._changed.wait(_RETRY_SECONDS)
             finally:
                 self._question = None
-            if self._answer is None:
-                raise SaveError(f"Cannot use {self._name}: {self._trouble}.")
             if isinstance(self._answer, protocol.Refused):
                 raise SaveError(f"Cannot use {self._name}: {self._answer.reason}.")
+            if not isinstance(self._answer, kind):
+                raise SaveError(f"Cannot use {self._name}: {self._trouble}.")
             return self._answer
 
     def _post(self, message: protocol.Message, fd: int | None = None) -> None:
@@ -173,9 +175,8 @@ class Link:
         try:
             while not self._closed:
                 self._serve()
-        except (
-            Exception
-        ) as error:  # Nothing else minds the deadlines, so nothing may be left waiting.
+        except Exception as error:
+            # Nothing else minds the deadlines, so nothing may be left waiting.
             _log.exception("The link to %s has broken.", self._name)
             while not self._closed:
                 with self._changed:
@@ -203,7 +204,7 @@ class Link:
 
     def _connect(self) -> None:
         try:
-            sock = launch.connect(self._address)
+            sock = launch.connect(self.address)
         except SaveError as error:
             with self._changed:
                 self._handle(protocol.Refused(str(error).rstrip(".")))

@@ -2,16 +2,18 @@
 megabytes at a time, so the three overlap and memory stays bounded.
 """
 
+import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from itertools import compress
 from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
-from ckptd.catalog.reader import Blocks, Located, Reader, runs
+from ckptd.catalog.reader import Blocks, Located, Reader, first_fault, runs
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Box, Shape, extent, row_major_strides, split
 from ckptd.format.image import ALIGNMENT, aligned
@@ -21,7 +23,11 @@ from ckptd_client.staging.threads import map_in_threads
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.tensors import carrier, view_of
 
+Images = Mapping[str, memoryview]
+
+_NO_IMAGES: Images = {}
 _THREADS = 4
+_MOST_MEMORY_THREADS = 8
 _MANY_SLABS = 64
 _RUN_BYTES = 8 << 20
 
@@ -44,7 +50,10 @@ class _Slab(NamedTuple):
     target: torch.Tensor
 
 
-def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
+def run_fills(
+    reader: Reader, fills: list[Fill], has_neighbours: bool, images: Images = _NO_IMAGES
+) -> int:
+    """Return how many bytes came from `images`, which may hold shards, by path."""
     by_file: defaultdict[tuple[str, bool], list[_Slab]] = defaultdict(list)
     for fill in fills:
         # A cut across rows still reads whole rows, most of them for other ranks.
@@ -57,36 +66,54 @@ def run_fills(reader: Reader, fills: list[Fill], has_neighbours: bool) -> None:
         for (_, cached), slabs in by_file.items()
         for run in runs(slabs, attrgetter("blocks"), _RUN_BYTES)
     ]
-    if not tasks:
-        return
     gpu = None
     for gpu in filter(None, map(cuda.gpu_for, {fill.target.device for fill in fills})):
         # The threads copy on other streams than the caller's.
         gpu.follow_compute()
         gpu.wait(gpu.mark())
-    capacity = aligned(max(_span(run) for run, _ in tasks)) + ALIGNMENT
-    buffers: list[Buffer] = []
     one_at_a_time = threading.Lock()
 
-    def fetch(task: tuple[list[_Slab], bool]) -> None:
+    def copy(run: list[_Slab], memory: memoryview, origin: int) -> None:
+        # Threads that each make many tiny calls spend their time passing the GIL around.
+        with torch.inference_mode(), one_at_a_time if len(run) > _MANY_SLABS else nullcontext():
+            _copy(run, memory, origin)
+
+    def from_memory(run: list[_Slab]) -> bool:
+        image = images.get(run[0].blocks.source.shard.path)
+        if image is None or first_fault([slab.blocks for slab in run], image, 0):
+            return False
+        copy(run, image, 0)
+        return True
+
+    def from_storage(task: tuple[list[_Slab], bool]) -> None:
         run, cached = task
         buffer = buffers.pop()
         try:
             origin = reader.read([slab.blocks for slab in run], buffer.bytes, cached=cached)
-            # Threads that each make many tiny calls spend their time passing the GIL around.
-            with torch.inference_mode(), one_at_a_time if len(run) > _MANY_SLABS else nullcontext():
-                _copy(run, buffer, origin)
+            copy(run, buffer.bytes, origin)
         finally:
             buffers.append(buffer)
 
+    recalled = 0
+    if images:
+        found = map_in_threads(from_memory, [run for run, _ in tasks], _memory_threads())
+        recalled = sum(slab.target.nbytes for run, _ in compress(tasks, found) for slab in run)
+        tasks = [task for task, is_done in zip(tasks, found, strict=True) if not is_done]
+    buffers: list[Buffer] = []
+    capacity = aligned(max((_span(run) for run, _ in tasks), default=0)) + ALIGNMENT
     try:
-        buffers.extend(
-            Buffer(capacity, gpu, huge_pages=True) for _ in range(min(_THREADS, len(tasks)))
-        )
-        map_in_threads(fetch, tasks, len(buffers))
+        for _ in range(min(_THREADS, len(tasks))):
+            buffers.append(Buffer.allocate(capacity).made_ready(gpu, huge_pages=True))
+        map_in_threads(from_storage, tasks, len(buffers))
     finally:
         for buffer in buffers:
             buffer.close()
+    return recalled
+
+
+def _memory_threads() -> int:
+    """With no disk to wait for, more threads than cores only get in each other's way."""
+    return min(_MOST_MEMORY_THREADS, len(os.sched_getaffinity(0)))
 
 
 def _slabs(fill: Fill) -> Iterator[_Slab]:
@@ -119,7 +146,7 @@ def _span(run: list[_Slab]) -> int:
     return max(slab.blocks.end for slab in run) - run[0].blocks.start
 
 
-def _copy(run: list[_Slab], buffer: Buffer, origin: int) -> None:
+def _copy(run: list[_Slab], memory: memoryview, origin: int) -> None:
     typed: dict[torch.dtype, torch.Tensor] = {}
     for blocks, start, strides, target in run:
         dtype = TORCH_DTYPES[blocks.source.piece.dtype]
@@ -127,6 +154,7 @@ def _copy(run: list[_Slab], buffer: Buffer, origin: int) -> None:
             dtype = carrier(dtype)
             target = target.view(dtype)
         if dtype not in typed:
-            typed[dtype] = buffer.tensor.view(dtype)
+            count = len(memory) // dtype.itemsize
+            typed[dtype] = torch.frombuffer(memory, dtype=dtype, count=count)
         first = (start - origin) // dtype.itemsize
         target.copy_(typed[dtype].as_strided(target.shape, strides, first))

@@ -13,6 +13,7 @@ from ckptd.format.names import dotted
 from ckptd.storage import Storage
 from ckptd_client.loading import strictness
 from ckptd_client.loading.fill import run_fills
+from ckptd_client.loading.inheritance import Inheritance
 from ckptd_client.loading.match import Matcher
 from ckptd_client.loading.renamed import Renamed
 from ckptd_client.loading.report import Finding, LoadReport
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     ranks: Ranks
     strict: Strict
     rename: Rename
+    inheritance: Inheritance | None = None
 
 
 def load(
@@ -75,10 +77,10 @@ def load_entry(entry: Entry, state: State, options: Options) -> LoadReport:
         wanted = set().union(*ranks.each(lambda: attempt.wanted_among(unwanted)))
         findings = [f for f in findings if f.kind != "unexpected" or f.key not in wanted]
     _judge(entry, findings, options, any(matched for _, matched, _ in replies))
-    ranks.each(attempt.read)
+    from_memory = sum(ranks.each(attempt.read))
     ranks.each(attempt.finish)
     keys = {kind: [f.key for f in findings if f.kind == kind] for kind in _REPORTED}
-    return LoadReport(attempt.step, entry.path, skipped=[], **keys)
+    return LoadReport(attempt.step, entry.path, skipped=[], bytes_from_memory=from_memory, **keys)
 
 
 _REPORTED = ("missing", "unexpected", "mismatched", "cast")
@@ -90,7 +92,7 @@ class _Attempt:
     def __init__(self, entry: Entry, state: State, options: Options) -> None:
         self._entry = entry
         self._state = state
-        self._ranks, _, self._rename = options
+        self._ranks, _, self._rename, self._inheritance = options
 
     def match(self) -> tuple[list[Finding], int, list[str]]:
         reader = Reader(self._entry)
@@ -106,8 +108,10 @@ class _Attempt:
     def wanted_among(self, keys: set[str]) -> set[str]:
         return keys.intersection(map(dotted, self._targets.wanted))
 
-    def read(self) -> None:
-        run_fills(self._targets.reader, self._targets.fills, has_neighbours=self._ranks.size > 1)
+    def read(self) -> int:
+        reader = self._targets.reader
+        images = self._inheritance.images(reader.manifest.id) if self._inheritance else {}
+        return run_fills(reader, self._targets.fills, self._ranks.size > 1, images)
 
     def finish(self) -> None:
         self._finish()

@@ -23,6 +23,8 @@ class LoadReport:
     cast: list[str] = field(default_factory=list)
     # Later checkpoints that `resume` passed over because they are corrupt.
     skipped: list[Path] = field(default_factory=list)
+    # Over all ranks, what came from a dead trainer's memory and not from storage.
+    bytes_from_memory: int = 0
 
 
 class Finding(NamedTuple):

@@ -12,8 +12,8 @@ from weakref import WeakSet
 
 import torch
 
+from ckptd.host import cpus_near
 from ckptd_client.staging.cuda import Gpu
-from ckptd_client.staging.host import cpus_near
 from ckptd_client.staging.threads import map_in_threads
 
 # Python's mmap keeps a second descriptor, holds the GIL in madvise, and unmaps in forked children.
@@ -33,27 +33,57 @@ _open: WeakSet["Buffer"] = WeakSet()
 
 
 class Buffer:
-    """Must be closed by its owner, once no copy is in flight and no view will be used again."""
+    """Must be closed by its owner, once no copy is in flight and no view will be used again.
 
-    def __init__(self, capacity: int, gpu: Gpu | None, huge_pages: bool = False) -> None:
+    A buffer can pass from a dead trainer to its successors. Whoever writes to it holds its lock
+    alone, and those who read it share the lock.
+    """
+
+    def __init__(self, fd: int) -> None:
+        """Map a memfd, and take over its descriptor."""
         self.id = next(_ids)
-        self.capacity = capacity
-        self.gpu = gpu
+        self.fd = fd
+        self.gpu: Gpu | None = None
         with ExitStack() as undo:
-            self.fd = os.memfd_create("ckptd-part", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            undo.callback(os.close, self.fd)
-            os.ftruncate(self.fd, capacity)
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            address = _map(self.fd, capacity, undo)
-            # Before pinning, which would fault the pages on one thread, under a host-wide lock.
-            cpus = cpus_near(gpu.sysfs()) if gpu else os.sched_getaffinity(0)
-            _prefault(address, capacity, cpus, huge_pages)
-            if gpu and gpu.pin(address, capacity):
-                undo.callback(gpu.unpin, address)
-            self.bytes = memoryview((ctypes.c_char * capacity).from_address(address)).cast("B")
+            undo.callback(os.close, fd)
+            self.capacity = os.fstat(fd).st_size
+            self._address = _map(fd, self.capacity, undo)
+            memory = (ctypes.c_char * self.capacity).from_address(self._address)
+            self.bytes = memoryview(memory).cast("B")
             self.tensor = torch.frombuffer(self.bytes, dtype=torch.uint8)
             self._undo = undo.pop_all()
         _open.add(self)
+
+    @classmethod
+    def allocate(cls, capacity: int) -> "Buffer":
+        with ExitStack() as undo:
+            fd = os.memfd_create("ckptd-part", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            undo.callback(os.close, fd)
+            os.ftruncate(fd, capacity)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            undo.pop_all()
+        buffer = cls(fd)
+        buffer.lock(fcntl.LOCK_EX)
+        return buffer
+
+    def lock(self, kind: int) -> bool:
+        with suppress(OSError):
+            fcntl.flock(self.fd, kind | fcntl.LOCK_NB)
+            return True
+        return False
+
+    def made_ready(self, gpu: Gpu | None, huge_pages: bool) -> "Buffer":
+        """Prefault and pin, which may destroy the contents. A failure closes the buffer."""
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            # Before pinning, which would fault the pages on one thread, under a host-wide lock.
+            cpus = cpus_near(gpu.sysfs()) if gpu else os.sched_getaffinity(0)
+            _prefault(self._address, self.capacity, cpus, huge_pages)
+            if gpu and gpu.pin(self._address, self.capacity):
+                self._undo.callback(gpu.unpin, self._address)
+            undo.pop_all()
+        self.gpu = gpu
+        return self
 
     def close(self) -> None:
         _open.discard(self)

@@ -42,10 +42,15 @@ class Pool:
         self._changed = threading.Condition()
         self._slots: list[Slot] = []
         self._free: list[Slot] = []
+        self._inherited: list[Buffer] = []
         self._limit = budget
         self._current: set[Part] = set()
         self._wanted: set[Part] = set()
         self._warned = False
+
+    def inherit(self, buffers: list[Buffer]) -> None:
+        """Take over a dead trainer's buffers, to use in place of new ones."""
+        self._inherited += buffers
 
     def expect(self, plans: list[Plan]) -> None:
         """Say which plans are in use, the one about to be staged first."""
@@ -53,6 +58,7 @@ class Pool:
         self._wanted = {part for plan in plans for part in plan.parts}
         sizes = [sum(_capacity(part.size) for part in plan.parts) for plan in plans]
         self._limit = min(self.budget, 2 * max(sizes))
+        self._sift_inherited(plans[0].parts)
         if sizes[0] > self.budget and not self._warned:
             self._warned = True
             _log.warning(
@@ -86,8 +92,8 @@ class Pool:
         """A daemon that still reads a buffer has a mapping of its own."""
         with self._changed:
             slots, self._slots, self._free = self._slots, [], []
-        for slot in slots:
-            slot.buffer.close()
+        self._sift_inherited([])
+        self._drop([slot.buffer for slot in slots])
 
     def _try_acquire(self, part: Part) -> Slot | None:
         capacity = _capacity(part.size)
@@ -108,11 +114,10 @@ class Pool:
                     self._free.remove(slot)
                     self._slots.remove(slot)
                     dropped.append(slot.buffer)
-        for buffer in dropped:
-            self._on_drop(buffer.id)
-            buffer.close()
+        self._drop(dropped)
         try:
-            slot = Slot(Buffer(capacity, cuda.gpu_for(part.device), competes_for_cores(part)))
+            buffer = _take(self._inherited, capacity) or Buffer.allocate(capacity)
+            slot = Slot(buffer.made_ready(cuda.gpu_for(part.device), competes_for_cores(part)))
         except OSError as error:
             raise SaveError(
                 f"Cannot allocate {capacity} bytes of shared memory: {error}. Lower "
@@ -121,6 +126,18 @@ class Pool:
         with self._changed:
             self._slots.append(slot)
         return slot
+
+    def _drop(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            self._on_drop(buffer.id)
+            buffer.close()
+
+    def _sift_inherited(self, parts: list[Part]) -> None:
+        """Keep only what these parts would otherwise have to allocate."""
+        if offered := self._inherited:
+            homeless = set(parts) - {slot.part for slot in self._slots}
+            self._inherited = [b for p in homeless if (b := _take(offered, _capacity(p.size)))]
+            self._drop(offered)
 
     def _best_free(self, part: Part, is_full: bool) -> Slot | None:
         """The part's own; else one that fits, but a sibling part's only as a last resort."""
@@ -151,6 +168,13 @@ def _capacity(size: int) -> int:
     """Rounded up by a percent or two, so that a state that grows a little keeps its buffers."""
     grain = 1 << max(size.bit_length() - 7, 0)
     return aligned(size + -size % grain)
+
+
+def _take(buffers: list[Buffer], capacity: int) -> Buffer | None:
+    found = next((buffer for buffer in buffers if buffer.capacity == capacity), None)
+    if found:
+        buffers.remove(found)
+    return found
 
 
 def _fits(slot: Slot, part: Part) -> bool:

@@ -4,15 +4,33 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+_CGROUPS = Path("/sys/fs/cgroup")
+_SCARCE_FRACTION = 0.2
 
-def available_bytes(
-    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
-) -> int:
-    """Memory that can still be had, within the limits of this process's cgroups."""
-    return min(psutil.virtual_memory().available, *_cgroup_room(membership, mount), 1 << 62)
+
+class _Level(NamedTuple):
+    room: int
+    limit: int
+
+
+def membership(pid: int | str = "self") -> str:
+    """The cgroups of a process. Its pages count against them even after its death."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cgroup").read_text()
+    return ""
+
+
+def available_bytes(cgroups: str, mount: Path = _CGROUPS) -> int:
+    """Memory that can still be had, on the host and within the limits of these cgroups."""
+    return min(level.room for level in _levels(cgroups, mount))
+
+
+def is_memory_scarce(cgroups: str, mount: Path = _CGROUPS) -> bool:
+    return any(room < limit * _SCARCE_FRACTION for room, limit in _levels(cgroups, mount))
 
 
 def cpus_near(device: Path) -> set[int]:
@@ -25,8 +43,10 @@ def cpus_near(device: Path) -> set[int]:
     return (allowed & near) or allowed
 
 
-def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+def _levels(cgroups: str, mount: Path) -> Iterator[_Level]:
+    host = psutil.virtual_memory()
+    yield _Level(host.available, host.total)
+    for line in cgroups.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             top, limit, usage, prefix = mount, "memory.max", "memory.current", ""
@@ -38,6 +58,7 @@ def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:
         own = Path(path.lstrip("/"))
         for group in (top / each for each in (own, *own.parents)):
             with suppress(OSError, ValueError, KeyError):  # No such group here, or no limit on it.
+                most = int((group / limit).read_text())
                 stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 cache = int(stat[f"{prefix}active_file"]) + int(stat[f"{prefix}inactive_file"])
-                yield int((group / limit).read_text()) - int((group / usage).read_text()) + cache
+                yield _Level(most - int((group / usage).read_text()) + cache, most)

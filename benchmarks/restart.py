@@ -1,0 +1,83 @@
+"""How long a restarted trainer takes to resume from the daemon's memory, against a bare copy.
+
+python benchmarks/restart.py
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from ckptd_client import Client, load
+from measure import in_ms, machine, print_table
+from restore import SHAPES, State, evict, state_dicts, tensors_in
+
+
+class CrashError(Exception):
+    """The daemon takes a trainer that leaves `with` on an exception for a dead one."""
+
+
+def timed(work: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def compare(root: Path, state: State, device: torch.device, rounds: int) -> dict[str, list[float]]:
+    tensors = tensors_in(state_dicts(state))
+    copies = [tensor.to("cpu", copy=True) for tensor in tensors]
+
+    def resume(client: Client) -> None:
+        assert client.resume(state).bytes_from_memory >= sum(t.nbytes for t in tensors) * 0.99
+
+    ways: dict[str, Callable[[Client], object]] = {
+        "bare-copy": lambda _: torch._foreach_copy_(tensors, copies),
+        "resume from memory": resume,
+        "load from storage": lambda _: load(root, state),
+    }
+    with suppress(CrashError), Client(root) as client:
+        client.save_async(0, state)
+        raise CrashError
+    readings: dict[str, list[float]] = {name: [] for name in ways}
+    for number in range(1 + rounds):
+        for name in random.Random(number).sample(list(ways), len(ways)):
+            evict(root)
+            # Each new Client has to map the memory anew, as a new process would.
+            with Client(root) as client:
+                readings[name].append(timed(partial(ways[name], client), device))
+    with Client(root) as client:
+        client.save_async(1, {"done": True})  # The daemon then lets go of the memory.
+    return {name: seconds[1:] for name, seconds in readings.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
+    arguments = parser.parse_args()
+    arguments.dir.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for shape in arguments.shapes:
+        with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
+            state = SHAPES[shape](arguments.device)
+            readings = compare(Path(root), state, arguments.device, arguments.rounds)
+        bare = median(readings["bare-copy"])
+        rows += [[shape, n, in_ms(s), f"{median(s) / bare:.2f}x"] for n, s in readings.items()]
+    print(json.dumps(machine(arguments.device)))
+    print_table(["State", "Way", "Time, ms", "Against a bare copy"], rows)
+
+
+if __name__ == "__main__":
+    main()
