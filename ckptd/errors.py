@@ -19,3 +19,8 @@ class CorruptError(CheckpointError):
 
 class MismatchError(CheckpointError):
     """The checkpoint does not fit the state it was to fill. Nothing was changed."""
+
+
+def encodable(text: object) -> str:
+    """For messages that travel as UTF-8, which a path in them need not be."""
+    return str(text).encode(errors="backslashreplace").decode()

@@ -308,3 +308,10 @@ def test_a_disk_that_is_really_full(tmp_path):
     first, full, later, sizes = result.stdout.splitlines()
     assert "No space left on device" in full
     assert (first, later, sizes) == ("None", "None", "[2, 2]")
+
+
+def test_a_failure_under_a_root_whose_name_is_not_utf8(tmp_path, start_daemon):
+    daemon = start_daemon("FullDisk")
+    daemon.switch.touch()
+    with Client(tmp_path / "caf\udce9", socket=daemon.socket, timeout=20) as client:
+        assert "No space left" in str(client.save_async(1, {"w": torch.ones(1)}).exception())

@@ -16,9 +16,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from ckptd.errors import CorruptError
+from ckptd.errors import CorruptError, encodable
 from ckptd.format.index import Index, decode_index, encode_index
-from ckptd.format.manifest import Manifest, encode_manifest
+from ckptd.format.manifest import MAX_MANIFEST_BYTES, Manifest, encode_manifest
 from ckptd.format.names import MANIFEST, RANKS, SaveId, folders_of, index_path, shard_prefix
 from ckptd.storage import Storage
 
@@ -107,13 +107,19 @@ class SaveFolder:
     def commit(self, manifest: Manifest) -> Outcome:
         """Try to commit, and return the outcome that won."""
         self.storage.sync(f"{self.draft}/{RANKS}")
+        data = encode_manifest(manifest)
+        if len(data) > MAX_MANIFEST_BYTES:
+            return self.abort(
+                f"its manifest is over the limit of {MAX_MANIFEST_BYTES} bytes. Stack small tensors"
+            )
         # This must not create the folder: if that is gone, another daemon has concluded.
-        self.storage.put(f"{self.draft}/{MANIFEST}", encode_manifest(manifest), via=self._scratch)
+        self.storage.put(f"{self.draft}/{MANIFEST}", data, via=self._scratch)
         self.storage.sync(self.draft)
         return self._conclude(Commit(manifest.name))
 
     def abort(self, reason: str, failed_rank: int | None = None) -> Outcome:
         """Try to abort, and return the outcome that won."""
+        reason = encodable(reason)
         try:
             return self._conclude(Abort(reason))
         except OSError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ckptd.errors import CorruptError, NotFoundError
 from ckptd.format.index import decode_index
-from ckptd.format.manifest import Summary, decode_manifest
+from ckptd.format.manifest import MAX_MANIFEST_BYTES, Summary, decode_manifest
 from ckptd.format.names import MANIFEST, RANKS, TOMBSTONE, SaveId, index_path
 from ckptd.storage import Storage
 
@@ -51,14 +51,13 @@ def inspect(storage: Storage, folder: str) -> Entry | None:
     damage = f"{path / MANIFEST} is missing"
     # Twice, since the folder may have been published between the two looks.
     for _ in range(2):
-        if (data := storage.read(os.path.join(folder, MANIFEST))) is not None:
-            try:
-                summary = decode_manifest(data, Summary, str(path / MANIFEST))
-                return Entry(
-                    path, summary.id, summary.step, (summary.turn, summary.id.counter), summary
-                )
-            except CorruptError as error:
-                damage = str(error)
+        try:
+            data = storage.read(os.path.join(folder, MANIFEST), MAX_MANIFEST_BYTES)
+            if data is not None:
+                found = decode_manifest(data, Summary, str(path / MANIFEST))
+                return Entry(path, found.id, found.step, (found.turn, found.id.counter), found)
+        except CorruptError as error:
+            damage = str(error)
         indexes = storage.names(os.path.join(folder, RANKS))
         if not any(name.endswith(".index") for name in indexes):
             return None

@@ -9,10 +9,10 @@ from ckptd.format.checksums import SUM_BYTES, block_sums
 from ckptd.format.geometry import Box, Shape
 from ckptd.format.image import ALIGNMENT, aligned
 from ckptd.format.index import Index, Piece, Shard, decode_index
-from ckptd.format.manifest import Manifest, decode_manifest
+from ckptd.format.manifest import MAX_MANIFEST_BYTES, Manifest, decode_manifest
 from ckptd.format.names import MANIFEST, Key, dotted, index_path, is_shard_path
 from ckptd.format.tree import Node, decode_tree
-from ckptd.storage import Storage
+from ckptd.storage import MAX_READ_BYTES, Storage
 
 T = TypeVar("T")
 # Reading through a gap this small is cheaper than a second request.
@@ -84,7 +84,8 @@ class Reader:
         self.path = entry.path
         self._id = entry.id
         self._storage = Storage(entry.path)
-        self.manifest = decode_manifest(self._file(MANIFEST), Manifest, str(self.path / MANIFEST))
+        data = self._file(MANIFEST, MAX_MANIFEST_BYTES)
+        self.manifest = decode_manifest(data, Manifest, str(self.path / MANIFEST))
         if self.manifest.id != entry.id:
             raise self._vanished()
         self._tensors = {tensor.key: tensor for tensor in self.manifest.tensors}
@@ -92,7 +93,7 @@ class Reader:
         self._pieces: dict[int, dict[Key, list[Located]]] = {}
 
     def tree(self, item: str, rank: int) -> Node:
-        return decode_tree(self.index(rank).items[item], str(self.path / index_path(rank)))
+        return decode_tree(self.index(rank).items.get(item, b""), str(self.path / index_path(rank)))
 
     def index(self, rank: int) -> Index:
         if rank not in self._indexes:
@@ -100,8 +101,9 @@ class Reader:
             index, found = decode_index(self._file(index_path(rank)), where)
             if [found] != self.manifest.indexes[rank : rank + 1]:
                 raise self._damage(f"{where} is not the index that the manifest names")
-            if not all(is_shard_path(shard.path) for shard in index.shards):
-                raise CorruptError(f"{where} names a file outside its checkpoint")
+            paths = {shard.path for shard in index.shards if is_shard_path(shard.path)}
+            if len(paths) < len(index.shards):
+                raise CorruptError(f"{where} names a file twice, or one outside its checkpoint")
             self._indexes[rank] = index
         return self._indexes[rank]
 
@@ -117,16 +119,19 @@ class Reader:
         boxes = [(rank, piece.offset, piece.size) for piece in pieces]
         return Stored(key, pieces[0].dtype, pieces[0].shape, True, boxes) if pieces else None
 
-    def locate(self, key: Key, rank: int, offset: Shape, size: Shape) -> Located:
-        for located in self._pieces_of(rank).get(key, ()):
-            if located.piece.offset == offset and located.piece.size == size:
+    def locate(self, stored: Stored, rank: int, offset: Shape, size: Shape) -> Located:
+        for located in self._pieces_of(rank).get(stored.key, ()):
+            piece = located.piece
+            if piece.offset == offset and piece.size == size and piece.dtype == stored.dtype:
                 return located
-        raise CorruptError(f"{self.path / index_path(rank)} lacks a piece of {dotted(key)}")
+        raise CorruptError(f"{self.path / index_path(rank)} lacks a piece of {dotted(stored.key)}")
 
     def overlaps(self, stored: Stored, wanted: Box) -> list[tuple[Located, Box]]:
         """The pieces that hold any of `wanted`, each with the part that it holds."""
+        if any(not len(at) == len(size) == len(stored.shape) for _, at, size in stored.boxes):
+            raise CorruptError(f"{self.path} has misshapen pieces of {dotted(stored.key)}")
         return [
-            (self.locate(stored.key, rank, offset, size), common)
+            (self.locate(stored, rank, offset, size), common)
             for rank, offset, size in stored.boxes
             if (common := wanted.intersect(Box(offset, size)))
         ]
@@ -160,8 +165,8 @@ class Reader:
             self._pieces[rank] = pieces
         return self._pieces[rank]
 
-    def _file(self, path: str) -> bytes:
-        data = self._storage.read(path)
+    def _file(self, path: str, limit: int = MAX_READ_BYTES) -> bytes:
+        data = self._storage.read(path, limit)
         if data is None:
             raise self._damage(f"{self.path / path} is missing")
         return data

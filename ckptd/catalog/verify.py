@@ -11,7 +11,6 @@ from ckptd.errors import CorruptError
 from ckptd.format.checksums import digest
 from ckptd.format.image import ALIGNMENT
 from ckptd.format.index import Piece, Shard
-from ckptd.format.names import is_attachment_path
 from ckptd.storage import Storage
 
 _THREADS = 4
@@ -32,7 +31,7 @@ def verify(entry: Entry, progress: Callable[[int, int], None]) -> list[str]:
         except CorruptError as error:
             faults.append(str(error))
     for path, attachment in reader.manifest.attachments.items():
-        data = storage.read(path) if is_attachment_path(path) else None
+        data = storage.read(path)
         if data is None or digest(data) != attachment.digest:
             faults.append(f"{entry.path / path} is missing, or does not match its checksum")
     done, total = 0, sum(shard.size for shard in shards)

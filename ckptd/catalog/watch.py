@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptd.catalog.commit import Abort, Commit, Outcome, SaveFolder
 from ckptd.catalog.publish import clear_up, is_unpublished, locate, publish
-from ckptd.errors import CheckpointError
+from ckptd.errors import CheckpointError, encodable
 from ckptd.format.retention import Policy
 from ckptd.format.tally import Tally
 
@@ -71,7 +71,7 @@ class Watch:
             if self._may_act():
                 clear_up(self.save, outcome.name, self._policy)
         except (OSError, CheckpointError) as error:  # The save itself is safe.
-            published.warnings.append(f"Old checkpoints could not be removed: {error}")
+            published.warnings.append(f"Old checkpoints could not be removed: {encodable(error)}")
         return published
 
     @property

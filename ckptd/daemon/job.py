@@ -13,7 +13,7 @@ from ckptd import protocol
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.watch import Ending
 from ckptd.daemon.watcher import Watcher
-from ckptd.errors import CheckpointError, SaveError
+from ckptd.errors import CheckpointError, SaveError, encodable
 from ckptd.format.checksums import digest
 from ckptd.format.image import aligned
 from ckptd.format.index import Attachment, Index, Shard
@@ -53,7 +53,7 @@ class Job:
 
     def describe(self) -> tuple[str, str, int, str]:
         state = "waiting for the commit" if self.closed.is_set() else "writing"
-        return str(self.save.storage.root), str(self.save.id), self._hello.rank, state
+        return encodable(self.save.storage.root), str(self.save.id), self._hello.rank, state
 
     def files(self) -> dict[int, Shard]:
         """The shards that were written, by the number of their part."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptd import host, protocol
+from ckptd.errors import encodable
 from ckptd.format.names import SaveId
 
 _CHECK_SECONDS = 0.1
@@ -59,7 +60,9 @@ class Keeper:
         return sum(share.nbytes for share in self._shares if root in (None, share.origin.root))
 
     def describe(self) -> list[tuple[str, str, int, int]]:
-        return sorted((str(o.root), str(o.id), o.rank, nbytes) for o, _, nbytes, _ in self._shares)
+        return sorted(
+            (encodable(o.root), str(o.id), o.rank, nbytes) for o, _, nbytes, _ in self._shares
+        )
 
     def drop(self, root: Path, why: str, save_id: SaveId | None = None) -> None:
         self._drop(lambda s: s.origin.root == root and save_id in (None, s.origin.id), why)

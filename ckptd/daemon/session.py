@@ -15,7 +15,7 @@ from ckptd.daemon.job import Job
 from ckptd.daemon.keeper import Origin
 from ckptd.daemon.mappings import Mappings
 from ckptd.daemon.node import Node
-from ckptd.errors import CheckpointError, SaveError
+from ckptd.errors import CheckpointError, SaveError, encodable
 from ckptd.format.names import SaveId
 from ckptd.protocol import ProtocolError
 from ckptd.storage import Storage
@@ -43,7 +43,7 @@ async def serve(channel: Channel, node: Node) -> None:
         pass
     except (ProtocolError, CheckpointError, OSError, ValueError) as error:
         logging.warning("refused process %d: %s", channel.pid, error)
-        channel.send(protocol.Refused(str(error)))
+        channel.send(protocol.Refused(encodable(error)))
     finally:
         # Only now: the end of the stream tells the rank that its memory is no longer being read.
         channel.close()
@@ -152,7 +152,7 @@ class Session:
             logging.warning("save %s of %s: %s", job.save.id, self._storage.root, ending.reason)
             self._node.totals.failed += 1
             self._outlive([job])
-            self._channel.send(protocol.Failed(counter, ending.reason))
+            self._channel.send(protocol.Failed(counter, encodable(ending.reason)))
         else:
             self._outlive(self._latest[: self._latest.index(job)])
             self._node.totals.add_commit(job)

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
+# The work of checking a tiling doubles with each.
+_MAX_CUT_DIMENSIONS = 12
+
 
 class Box(NamedTuple):
     offset: Shape
@@ -82,6 +85,8 @@ def tiling_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
         if not box.fits_in(shape):
             return f"a piece of size {box.size} at {box.offset} lies outside the shape {shape}"
     cut = [dim for dim, length in enumerate(shape) if any(b.size[dim] != length for b in boxes)]
+    if len(cut) > _MAX_CUT_DIMENSIONS:
+        return f"it is cut along more than {_MAX_CUT_DIMENSIONS} dimensions"
     corners: Counter[Shape] = Counter()
     for box, weight in [(Box.whole(shape), -1), *((box, 1) for box in boxes)]:
         if box.volume:

@@ -12,10 +12,14 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Box
 from ckptd.format.names import Key, SaveId
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 WorldSize = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
-Counts = tuple[Count, ...]
+Counts = Annotated[tuple[Count, ...], msgspec.Meta(max_length=64)]
+# A reader needs memory for a whole block.
+BlockBytes = Annotated[int, msgspec.Meta(gt=0, le=16 << 20)]
+# Seconds since 1970, within what a calendar can show.
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 # shard: this rank's part of a tensor that the pieces of all ranks make up together.
 # share: as shard, but replicas hold it too, and this is only what fell to this rank to write.
@@ -40,6 +44,8 @@ class Piece(msgspec.Struct, array_like=True, gc=False):
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise ValueError(f"unknown dtype {self.dtype!r}")
+        if not len(self.shape) == len(self.offset) == len(self.size):
+            raise ValueError("a piece and its tensor differ in their number of dimensions")
 
     @property
     def box(self) -> Box:
@@ -56,7 +62,7 @@ class Shard(msgspec.Struct):
     path: str
     size: Count
     header_bytes: Count
-    block_bytes: Positive
+    block_bytes: BlockBytes
     pieces: list[Piece]
     sums: bytes = b""
 
@@ -65,10 +71,21 @@ class Shard(msgspec.Struct):
         return b"".join([block_sums(image[at : at + n], self.block_bytes) for at, n in spans])
 
     def pieces_with_sums(self) -> Iterator[tuple[Piece, bytes]]:
-        end = block_count(self.header_bytes, self.block_bytes) * SUM_BYTES
+        """Raises CorruptError unless the pieces lie end to end, and each block has its sum."""
+        at = self.header_bytes
+        end = block_count(at, self.block_bytes) * SUM_BYTES
         for piece in self.pieces:
-            start, end = end, end + block_count(piece.nbytes, self.block_bytes) * SUM_BYTES
+            width = DTYPES[piece.dtype].width
+            nbytes = prod(piece.size) * width
+            start, end = end, end + block_count(nbytes, self.block_bytes) * SUM_BYTES
+            if piece.start != at or at % width or end > len(self.sums):
+                break
+            at += nbytes
             yield piece, self.sums[start:end]
+        else:
+            if (at, end) == (self.size, len(self.sums)):
+                return
+        raise CorruptError(f"the index of {self.path} does not add up to a file")
 
 
 class Request(msgspec.Struct):
@@ -78,7 +95,7 @@ class Request(msgspec.Struct):
     name: str
     overwrite: bool
     metrics: dict[str, float]
-    time: float
+    time: Time
 
 
 class Division(msgspec.Struct, frozen=True):
@@ -98,7 +115,7 @@ class Index(msgspec.Struct):
     # Only rank 0's counts: see Summary.
     turn: Count
     rank: Count
-    world_size: Positive
+    world_size: WorldSize
     request: Request
     # Each item's structure and values, as an encoded tree.
     items: dict[str, bytes]

@@ -7,11 +7,13 @@ import msgspec
 
 from ckptd.errors import CheckpointError, CorruptError
 from ckptd.format.checksums import digest
-from ckptd.format.index import Attachment, Count, Counts, Positive
-from ckptd.format.names import Key, SaveId
+from ckptd.format.dtypes import DTYPES
+from ckptd.format.index import Attachment, Count, Counts, Time, WorldSize
+from ckptd.format.names import BARE, Key, SaveId, is_attachment_path
 
 FORMAT = "ckptd"
 VERSION = 1
+MAX_MANIFEST_BYTES = 256 << 20
 
 # JSON has no words for these, and a diverged loss must still be saved.
 Metric = float | Literal["nan", "inf", "-inf"]
@@ -38,8 +40,8 @@ class Summary(msgspec.Struct):
     turn: Count
     name: str
     step: Count
-    time: float
-    world_size: Positive
+    time: Time
+    world_size: WorldSize
     metrics: dict[str, Metric]
     overwrite: bool
     warnings: list[str]
@@ -53,6 +55,16 @@ class Manifest(Summary):
     tensors: list[Tensor]
     layouts: list[Layout]
     attachments: dict[str, Attachment]
+
+    def __post_init__(self) -> None:
+        if len(self.indexes) != self.world_size:
+            raise ValueError("it does not name one index for each rank")
+        if not all(self.items.values()) or not all(map(is_attachment_path, self.attachments)):
+            raise ValueError("it has an item that no rank saved, or a file outside its checkpoint")
+        for tensor in self.tensors:
+            has_item = tensor.key and (tensor.key[0] in self.items or BARE in self.items)
+            if not has_item or tensor.dtype not in DTYPES or tensor.layout >= len(self.layouts):
+                raise ValueError(f"the item, dtype or layout of {tensor.key} does not exist")
 
 
 class _Envelope(msgspec.Struct):

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from ckptd.errors import CorruptError
+from ckptd.format.names import Key
 
 Node = Any
 
@@ -30,6 +31,16 @@ STRUCTURAL = frozenset((DICT, LIST, TENSOR, TIE))
 ROLES = frozenset((MODULE, OPTIMIZER, OBJECT, PER_RANK, RNG))
 MAX_DEPTH = 100
 
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_PLAIN_TENSOR = [TENSOR]
+
+
+class _Parameter(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    position: int
+    shape: list[int]
+    key: str | None
+    shard: list[list[int]] | None = None
+
 
 def label(name: Node) -> str | int:
     """The path element for a dict's key, given that key's node."""
@@ -42,9 +53,44 @@ def encode_tree(node: Node) -> bytes:
 
 def decode_tree(data: bytes, where: str) -> Node:
     try:
-        return msgspec.msgpack.decode(data)
-    except (ValueError, RecursionError) as error:
+        root = msgspec.msgpack.decode(data)
+        _check([root], 0, 0)
+    except (ValueError, TypeError, RecursionError) as error:
         raise CorruptError(f"{where} holds a malformed tree: {error}") from None
+    return root
+
+
+def _check(nodes: list[Node], levels: int, wrappers: int) -> None:
+    """Raise ValueError unless these are nodes, so that no walk over a tree has to doubt it."""
+    if levels > MAX_DEPTH + 2 or wrappers > 3 * MAX_DEPTH:
+        raise ValueError("it is nested too deeply")
+    if _SCALARS.issuperset(map(type, nodes)):
+        return
+    for node in nodes:
+        if type(node) in _SCALARS or node == _PLAIN_TENSOR:
+            continue
+        match node:
+            case ["dict", list(names), list(values)] if len(names) == len(values):
+                _check(names, levels + 1, wrappers)
+                _check(values, levels + 1, wrappers)
+            case ["list", list(values)]:
+                _check(values, levels + 1, wrappers)
+            case ["tensor", str()]:
+                pass
+            case ["tie", key]:
+                msgspec.convert(key, Key)
+            case ["module", ["dict", *_] as entries, ["dict", *_] as versions, buffers]:
+                msgspec.convert(buffers, list[str])
+                _check([entries, versions], levels, wrappers + 1)
+            case ["optimizer", ["dict", *_] as state, str(), dict(parameters)]:
+                msgspec.convert(list(parameters.values()), list[_Parameter])
+                _check([state], levels, wrappers + 1)
+            case ["object", inner, str()]:
+                _check([inner], levels, wrappers + 1)
+            case [str(tag), inner] if tag not in STRUCTURAL | {MODULE, OPTIMIZER, OBJECT}:
+                _check([inner], levels, wrappers + 1)
+            case _:
+                raise ValueError("one of its nodes is of no known form")
 
 
 def peel(node: Node, until: str | None = None) -> Node:

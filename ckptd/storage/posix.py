@@ -1,15 +1,19 @@
 """A root on a local or shared filesystem."""
 
+import errno
 import os
 import re
 import secrets
 import shutil
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptd.errors import CheckpointError
+from ckptd.errors import CheckpointError, CorruptError
 from ckptd.storage.direct import read_all, set_direct, write_all
+
+MAX_READ_BYTES = 2 << 30
 
 
 class Storage:
@@ -35,14 +39,17 @@ class Storage:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def read(self, path: str) -> bytes | None:
-        """A file's contents, or None if there is no such file."""
+    def read(self, path: str, limit: int = MAX_READ_BYTES) -> bytes | None:
+        """A file's contents, or None if there is no such file. A pipe or a device is no file."""
         file = self.root / path
         try:
             # Opening the folder makes NFS forget that the file was absent a moment ago.
-            with _opened(file.parent, os.O_DIRECTORY):
-                return file.read_bytes()
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            with _opened(file.parent, os.O_DIRECTORY), _opened_file(file) as fd:
+                if (size := os.fstat(fd).st_size) > limit:
+                    raise CorruptError(f"{file} has {size} bytes, over the limit of {limit}")
+                with open(fd, "rb", closefd=False) as stream:
+                    return stream.read(size)
+        except (FileNotFoundError, NotADirectoryError):
             return None
 
     def read_into(
@@ -53,7 +60,7 @@ class Storage:
         `offset` and `buffer` are page-aligned. `cached` reads through the page cache, which pays
         when other processes on the node want the same bytes.
         """
-        with _opened(self.root / path, os.O_RDONLY) as fd:
+        with _opened_file(self.root / path) as fd:
             set_direct(fd, not cached)
             return read_all(fd, buffer, offset, needed)
 
@@ -174,6 +181,15 @@ def _opened(path: Path, flags: int, mode: int = 0) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+@contextmanager
+def _opened_file(path: Path) -> Iterator[int]:
+    # Opening a pipe would otherwise wait for its writer.
+    with _opened(path, os.O_RDONLY | os.O_NONBLOCK) as fd:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise FileNotFoundError(errno.ENOENT, "Not a regular file", str(path))
+        yield fd
 
 
 def _sync(folder: Path) -> None:

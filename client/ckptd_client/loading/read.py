@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptd.catalog.listing import find
 from ckptd.catalog.reader import Reader
-from ckptd.errors import MismatchError, NotFoundError
+from ckptd.errors import CheckpointError, MismatchError, NotFoundError
 from ckptd.format import tree
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
@@ -52,7 +52,16 @@ def read(
             found[str(name)] = walk.plan(saved, (name,))
     warn_of_notes(walk.targets.findings)
     run_fills(reader, walk.targets.fills, has_neighbours=False)
-    return {name: finish() for name, finish in found.items()}
+    return {name: _built(finish, name) for name, finish in found.items()}
+
+
+def _built(finish: Build, name: str) -> Any:
+    try:
+        return finish()
+    except Exception as error:
+        raise CheckpointError(
+            f"Cannot rebuild {name} from what was saved: {error!r}. Leave it out with items=."
+        ) from error
 
 
 class _Walk:

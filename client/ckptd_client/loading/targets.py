@@ -80,7 +80,7 @@ class Targets:
         if len(stored.boxes) != 1 or not _is_whole(live) or not self._is_reusable(live, stored):
             return False
         rank, offset, size = stored.boxes[0]
-        source = self.reader.locate(stored.key, rank, offset, size)
+        source = self.reader.locate(stored, rank, offset, size)
         if size != stored.shape or not source.sums:
             return False
         box = Box(offset, size)
@@ -208,7 +208,10 @@ class Targets:
 
 
 def new_tensor(stored: Stored, device: torch.device | str) -> torch.Tensor:
-    return torch.empty(stored.shape, dtype=TORCH_DTYPES[stored.dtype], device=device)
+    try:
+        return torch.empty(stored.shape, dtype=TORCH_DTYPES[stored.dtype], device=device)
+    except RuntimeError as error:
+        raise MisfitError(f"there is no room on {device} for its shape {stored.shape}") from error
 
 
 def device_of(node: Node) -> str:

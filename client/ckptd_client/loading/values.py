@@ -66,7 +66,10 @@ def module_state(entries: dict[str, Any], module: Node) -> OrderedDict[str, Any]
 
 
 def module_metadata(module: Node) -> OrderedDict[str, Any]:
-    saved = build(module[2], (), {}).items()
+    try:
+        saved = build(module[2], (), {}).items()
+    except (KeyError, TypeError, ValueError) as error:
+        raise MisfitError(f"its metadata cannot be rebuilt: {error!r}") from error
     return OrderedDict((p, {"version": each} if type(each) is int else each) for p, each in saved)
 
 

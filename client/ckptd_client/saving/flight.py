@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ckptd import protocol
 from ckptd.catalog.listing import Checkpoint
-from ckptd.errors import CheckpointError, SaveError
+from ckptd.errors import CheckpointError, SaveError, encodable
 from ckptd_client.link.handover import Handover
 from ckptd_client.link.link import Link
 from ckptd_client.saving.save import Save
@@ -49,9 +49,8 @@ class Flight:
 
     def abandon(self, error: BaseException) -> None:
         cause = str(error).rstrip(".") if isinstance(error, CheckpointError) else repr(error)
-        reason = f"rank {self._rank} could not stage it: {cause}"
-        printable = reason.encode(errors="backslashreplace").decode()
-        self._link.conclude(self.handover, protocol.Abandon(self.handover.counter, printable))
+        reason = encodable(f"rank {self._rank} could not stage it: {cause}")
+        self._link.conclude(self.handover, protocol.Abandon(self.handover.counter, reason))
 
     def take_off(
         self,

@@ -83,7 +83,7 @@ def _decode_array(saved: Any) -> Any:
     if isinstance(saved, torch.Tensor):
         return saved.numpy()
     dtype, shape, data = saved
-    return np.ndarray(shape, _encode_numpy_dtype(np.dtype(dtype)), bytearray(data))
+    return np.ndarray(shape, _encode_numpy_dtype(np.dtype(dtype)), _decode_bytes(data))
 
 
 def _encode_numpy_dtype(dtype: np.dtype[Any]) -> str:
@@ -117,6 +117,19 @@ def _from_fields(kind: Callable[..., Any]) -> Callable[[list[Any]], Any]:
     return lambda fields: kind(*fields)
 
 
+# A few hostile bytes can describe a vast range or size, so these take only what was spelled out.
+def _from_list(kind: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    return lambda elements: kind(list.copy(elements))
+
+
+def _decode_deque(saved: list[Any]) -> collections.deque[Any]:
+    return collections.deque(list.copy(saved[0]), saved[1])
+
+
+def _decode_bytes(data: bytes) -> bytearray:
+    return bytearray(memoryview(data))
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -132,28 +145,33 @@ _add(
     lambda data: data.decode(errors="surrogatepass"),
 )
 _add("complex", [complex], _fields("real", "imag"), _from_fields(complex))
-_add("bytearray", [bytearray], bytes, bytearray)
+_add("bytearray", [bytearray], bytes, _decode_bytes)
 _add("range", [range], _fields("start", "stop", "step"), _from_fields(range))
 _add("slice", [slice], _fields("start", "stop", "step"), _from_fields(slice))
-_add("tuple", [tuple], list, tuple)
-_add("set", [set], _in_order, set)
-_add("frozenset", [frozenset], _in_order, frozenset)
+_add("tuple", [tuple], list, _from_list(tuple))
+_add("set", [set], _in_order, _from_list(set))
+_add("frozenset", [frozenset], _in_order, _from_list(frozenset))
 _add("OrderedDict", [collections.OrderedDict], dict, collections.OrderedDict)
-_add("Counter", [collections.Counter], dict, collections.Counter)
+_add("Counter", [collections.Counter], dict, lambda saved: collections.Counter(dict(saved)))
 _add(
     "defaultdict",
     [collections.defaultdict],
     _encode_defaultdict,
     lambda saved: collections.defaultdict(saved[0] and _FACTORIES[saved[0]], saved[1]),
 )
-_add("deque", [collections.deque], lambda q: [list(q), q.maxlen], _from_fields(collections.deque))
+_add("deque", [collections.deque], lambda q: [list(q), q.maxlen], _decode_deque)
 _add("Namespace", [argparse.Namespace], vars, lambda saved: argparse.Namespace(**saved))
 _add("SimpleNamespace", [types.SimpleNamespace], vars, lambda saved: types.SimpleNamespace(**saved))
 _add("BytesIO", [io.BytesIO], lambda stream: [stream.getvalue(), stream.tell()], _decode_stream)
 _add("Path", [pathlib.PosixPath], str, pathlib.PosixPath)
 _add("PurePosixPath", [pathlib.PurePosixPath], str, pathlib.PurePosixPath)
 _add("Decimal", [decimal.Decimal], str, decimal.Decimal)
-_add("Fraction", [fractions.Fraction], str, fractions.Fraction)
+_add(
+    "Fraction",
+    [fractions.Fraction],
+    str,
+    lambda text: fractions.Fraction(*map(int, text.split("/"))),
+)
 _add("UUID", [uuid.UUID], str, uuid.UUID)
 _add("date", [datetime.date], str, datetime.date.fromisoformat)
 _add("datetime", [datetime.datetime], _encode_time, datetime.datetime.fromisoformat)
@@ -163,7 +181,7 @@ _add(
     _fields("days", "seconds", "microseconds"),
     _from_fields(datetime.timedelta),
 )
-_add("torch.Size", [torch.Size], list, torch.Size)
+_add("torch.Size", [torch.Size], list, _from_list(torch.Size))
 _add("torch.dtype", [torch.dtype], dtype_name, TORCH_DTYPES.__getitem__)
 _add("torch.device", [torch.device], str, torch.device)
 _add("torch.version", [type(torch.__version__)], str, type(torch.__version__))
