@@ -43,7 +43,7 @@ def test_a_killed_trainers_memory_is_resumed_from_and_saved_into(root, daemon):
         os.killpg(0, signal.SIGKILL)
     """
     assert run_script(script, root, daemon.socket).returncode == -9
-    wait_until(lambda: daemon.status().kept)
+    wait_until(lambda: daemon.status().kept and checkpoints(root))
     kept, before = segments(daemon.pid), segments()
     [shard] = root.glob("*/model/*")
     flip(shard, -1)  # So that a read from storage would fail.
