@@ -222,10 +222,10 @@ def test_a_root_is_not_empty_because_its_checkpoint_vanished(claimed, monkeypatc
     commit(claimed, FIRST)
     read = Storage.read
 
-    def replace_first(self, path):
+    def replace_first(*args):
         monkeypatch.undo()
         commit(claimed, SECOND, Policy(keep_last=1))
-        return read(self, path)
+        return read(*args)
 
     monkeypatch.setattr(Storage, "read", replace_first)
     assert [entry.id for entry in entries(Storage(claimed))] == [SECOND]

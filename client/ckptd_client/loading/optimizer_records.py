@@ -87,5 +87,8 @@ def _records(version: Version) -> Iterator[Record]:
         for name in tree.children(tree.children(node).get(PARAMS)).values()
     ]
     for position, (name, group) in enumerate(listed):
-        state = of_states.child(name, states[name]) if name in states else None
+        if type(name) not in (str, int):
+            raise MisfitError("its groups do not list their parameters by name or position")
+        label = name if name in states else str(name)  # DCP makes every key a string.
+        state = of_states.child(label, states[label]) if label in states else None
         yield Record(name, state, group, *table.get(name, [position]))
