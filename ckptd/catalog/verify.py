@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from ckptd.catalog.listing import Entry
-from ckptd.catalog.reader import Blocks, Located, Reader, runs
+from ckptd.catalog.reader import Reader
+from ckptd.catalog.source import Blocks, Located, runs
 from ckptd.errors import CorruptError
-from ckptd.format.checksums import digest
 from ckptd.format.image import ALIGNMENT
 from ckptd.format.index import Piece, Shard
 from ckptd.storage import Storage
@@ -30,10 +30,11 @@ def verify(entry: Entry, progress: Callable[[int, int], None]) -> list[str]:
             shards += reader.index(rank).shards
         except CorruptError as error:
             faults.append(str(error))
-    for path, attachment in reader.manifest.attachments.items():
-        data = storage.read(path)
-        if data is None or digest(data) != attachment.digest:
-            faults.append(f"{entry.path / path} is missing, or does not match its checksum")
+    for path in reader.files:
+        try:
+            reader.file(path)
+        except CorruptError as error:
+            faults.append(str(error))
     done, total = 0, sum(shard.size for shard in shards)
     with ThreadPoolExecutor(_THREADS) as threads:
         checks = threads.map(partial(_shard_fault, reader, storage), shards)

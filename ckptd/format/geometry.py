@@ -70,9 +70,27 @@ def split(box: Box, limit: int, strides: Shape | None = None) -> Iterator[Box]:
         yield box
         return
     dim = next(dim for dim, length in enumerate(box.size) if length > 1)
-    rows = max(1, limit // strides[dim])
+    rows = max(1, min(limit // strides[dim], box.size[dim] - 1))
     for start in range(0, box.size[dim], rows):
         yield from split(box.narrow(dim, start, min(rows, box.size[dim] - start)), limit, strides)
+
+
+def stretch(box: Box, first: int, end: int, dim: int = 0) -> Iterator[Box]:
+    """The few boxes that make up elements `first` to `end` of a box, in row-major order."""
+    if first >= end:
+        return
+    if end - first == box.volume:
+        yield box
+        return
+    row = prod(box.size[dim + 1 :])
+    top, bottom = -(-first // row), end // row
+    if first % row:
+        partial = box.narrow(dim, top - 1, 1)
+        yield from stretch(partial, first % row, min(end - (top - 1) * row, row), dim + 1)
+    if top < bottom:
+        yield box.narrow(dim, top, bottom - top)
+    if top <= bottom and end % row:
+        yield from stretch(box.narrow(dim, bottom, 1), 0, end % row, dim + 1)
 
 
 def tiling_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:

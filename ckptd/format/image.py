@@ -12,13 +12,14 @@ from ckptd.format.index import Piece
 # Direct I/O wants addresses, offsets and lengths in multiples of this.
 ALIGNMENT = 4096
 METADATA = "__metadata__"
+SHARDING = "DCP_SHARDING_INFO"
 
 
 def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def lay_out(pieces: Sequence[Piece], names: Sequence[str]) -> bytes:
+def lay_out(pieces: Sequence[Piece], names: Sequence[str], *, sharded: bool = True) -> bytes:
     """Set each piece's `start`, and return the header that goes before them.
 
     Pieces must come widest dtype first, which aligns them all without the holes that
@@ -37,7 +38,9 @@ def lay_out(pieces: Sequence[Piece], names: Sequence[str]) -> bytes:
             shape, offset = (dtype.packing,), (0,)
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": (piece.start, end)}
         offsets[name] = {"saved_offsets": offset}
-    metadata = {"format": "pt", "DCP_SHARDING_INFO": msgspec.json.encode(offsets).decode()}
+    metadata = {"format": "pt"}
+    if sharded:
+        metadata[SHARDING] = msgspec.json.encode(offsets).decode()
     text = msgspec.json.encode({METADATA: metadata, **entries})
     text = text.ljust(aligned(8 + len(text)) - 8)
     for piece in pieces:

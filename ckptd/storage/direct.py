@@ -15,10 +15,10 @@ def set_direct(fd: int, direct: bool) -> None:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
 
 
-def write_all(fd: int, data: memoryview, progress: Callable[[], None]) -> None:
+def write_all(fd: int, data: memoryview, offset: int, progress: Callable[[], None]) -> None:
     done = 0
     while done < len(data):
-        done += _transfer(os.pwritev, fd, data[done : done + _WRITE_BYTES], done)
+        done += _transfer(os.pwritev, fd, data[done : done + _WRITE_BYTES], offset + done)
         progress()
 
 

@@ -1,14 +1,16 @@
 """A root on a local or shared filesystem."""
 
 import errno
+import mmap
 import os
 import re
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ckptd.errors import CheckpointError, CorruptError
 from ckptd.storage.direct import read_all, set_direct, write_all
@@ -64,6 +66,14 @@ class Storage:
             set_direct(fd, not cached)
             return read_all(fd, buffer, offset, needed)
 
+    def open(self, path: str) -> BinaryIO:
+        """For formats that have to be parsed from a stream."""
+        with _opened_file(self.root / path) as fd:
+            return open(os.dup(fd), "rb")
+
+    def is_file(self, path: str) -> bool:
+        return (self.root / path).is_file()
+
     def size(self, path: str) -> int:
         return (self.root / path).stat().st_size
 
@@ -92,6 +102,12 @@ class Storage:
         with self._temporary(via) as temporary:
             self._write(temporary, pages, image_size=size, progress=progress)
             os.rename(temporary, self.root / path)
+
+    def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
+        """Create a file of `size` bytes in place, by direct I/O, from whole pages of memory."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with _opened(self.root / path, flags, 0o666 & ~self._umask) as fd:
+            _write_pages(fd, pages, size, lambda: None)
 
     def create(self, path: str, data: bytes, *, via: str) -> bytes:
         """Create a file unless it exists, and return the contents that won."""
@@ -165,13 +181,24 @@ class Storage:
     ) -> None:
         with _opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 & ~self._umask) as fd:
             if image_size is not None:
-                set_direct(fd, True)
-                os.ftruncate(fd, len(data))  # Writes that extend a file are slower.
-            write_all(fd, data, progress)
-            if image_size is not None:
-                os.ftruncate(fd, image_size)
+                _write_pages(fd, [data], image_size, progress)
+                return
+            write_all(fd, data, 0, progress)
             if durable:
                 os.fsync(fd)
+
+
+def _write_pages(
+    fd: int, pages: Iterable[memoryview], size: int, progress: Callable[[], None]
+) -> None:
+    set_direct(fd, True)
+    os.ftruncate(fd, size + -size % mmap.PAGESIZE)  # Writes that extend a file are slower.
+    offset = 0
+    for data in pages:
+        write_all(fd, data, offset, progress)
+        offset += len(data)
+    os.ftruncate(fd, size)
+    os.fsync(fd)
 
 
 @contextmanager

@@ -9,12 +9,14 @@ from ckptd_client.loading.read import read
 from ckptd_client.loading.report import LoadReport
 from ckptd_client.preemption import Preemption
 from ckptd_client.saving.save import Save
+from ckptd_client.state.adapter import Adapter
 from ckptd_client.state.codecs import register_codec
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.rng import RNG
 
 __all__ = [
     "RNG",
+    "Adapter",
     "Best",
     "Checkpoint",
     "CheckpointError",

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ckptd.catalog.commit import SaveFolder
 from ckptd.catalog.listing import entries
-from ckptd.catalog.reader import Blocks, Reader
+from ckptd.catalog.reader import Reader
+from ckptd.catalog.source import Blocks
 from ckptd.catalog.watch import Watch
 from ckptd.format import tree
 from ckptd.format.geometry import Box

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
-from ckptd.catalog.listing import Entry, find
+from ckptd.catalog.listing import find
 from ckptd.catalog.reader import Reader
 from ckptd.errors import MismatchError
 from ckptd.format.names import dotted
 from ckptd.storage import Storage
+from ckptd_client.formats.foreign import Foreign
+from ckptd_client.formats.recognition import Found, find_all, open_found
 from ckptd_client.loading import strictness
 from ckptd_client.loading.fill import run_fills
 from ckptd_client.loading.inheritance import Inheritance
@@ -18,6 +20,7 @@ from ckptd_client.loading.match import Matcher
 from ckptd_client.loading.renamed import Renamed
 from ckptd_client.loading.report import Finding, LoadReport
 from ckptd_client.loading.saved import Rename, Root
+from ckptd_client.loading.spelling import item_for_weights
 from ckptd_client.loading.strictness import Strict
 from ckptd_client.loading.targets import Targets
 from ckptd_client.ranks import Group, Ranks
@@ -47,6 +50,8 @@ def load(
 ) -> LoadReport:
     """Fill `state` from a checkpoint, or from the latest under a root. Needs no daemon.
 
+    `path` may also be a Hugging Face, PEFT or DCP folder, or a safetensors or torch.save file.
+
     Call it on every rank of `group` (default: the world, if there is one), or pass
     `distributed=False`. Items that `state` leaves out are not read.
 
@@ -56,7 +61,9 @@ def load(
             mode names, or a dict of any of these by item name.
         rename: Maps each saved dotted key to the one that is wanted.
     """
-    return load_step(Storage(path), None, state, Options(Ranks(group, distributed), strict, rename))
+    ranks = Ranks(group, distributed)
+    found = ranks.first(lambda: find_all(Storage(path))[-1])
+    return load_entry(found, state, Options(ranks, strict, rename))
 
 
 def load_step(storage: Storage, step: int | None, state: State, options: Options) -> LoadReport:
@@ -64,7 +71,7 @@ def load_step(storage: Storage, step: int | None, state: State, options: Options
 
 
 @collector_paused()
-def load_entry(entry: Entry, state: State, options: Options) -> LoadReport:
+def load_entry(entry: Found, state: State, options: Options) -> LoadReport:
     if not isinstance(state, MutableMapping):
         raise TypeError(f"state must be a dict such as {{'model': model}}, not {type(state)}.")
     fence_all()
@@ -89,15 +96,17 @@ _REPORTED = ("missing", "unexpected", "mismatched", "cast")
 class _Attempt:
     """This rank's part, in steps. After each, the ranks learn whether all of them got through."""
 
-    def __init__(self, entry: Entry, state: State, options: Options) -> None:
+    def __init__(self, entry: Found, state: State, options: Options) -> None:
         self._entry = entry
         self._state = state
         self._ranks, _, self._rename, self._inheritance = options
 
     def match(self) -> tuple[list[Finding], int, list[str]]:
-        reader = Reader(self._entry)
-        self.step = reader.manifest.step
-        is_same_world = reader.manifest.world_size == self._ranks.size
+        reader = open_found(self._entry, quietly=self._ranks.rank > 0)
+        if isinstance(reader, Foreign) and not self._rename:
+            reader.call_weights(item_for_weights(self._state))
+        self.step = reader.step
+        is_same_world = reader.world_size == self._ranks.size
         root = Root(reader, self._ranks.rank if is_same_world else None)
         self._targets = Targets(reader)
         matcher = Matcher(self._targets, self._rename, is_same_world)
@@ -110,14 +119,16 @@ class _Attempt:
 
     def read(self) -> int:
         reader = self._targets.reader
-        images = self._inheritance.images(reader.manifest.id) if self._inheritance else {}
-        return run_fills(reader, self._targets.fills, self._ranks.size > 1, images)
+        if self._inheritance and isinstance(reader, Reader):
+            reader.images = self._inheritance.images(reader.manifest.id)
+        from_memory = run_fills(reader, self._targets.fills, self._ranks.size > 1)
+        return from_memory if self._inheritance else 0
 
     def finish(self) -> None:
         self._finish()
 
 
-def _judge(entry: Entry, findings: list[Finding], options: Options, any_match: bool) -> None:
+def _judge(entry: Found, findings: list[Finding], options: Options, any_match: bool) -> None:
     if not any_match:
         raise MismatchError(
             f"Nothing in {entry.path} matches the state:\n{strictness.describe(findings)}\n"

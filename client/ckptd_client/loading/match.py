@@ -10,21 +10,26 @@ from torch import nn
 from ckptd.errors import CheckpointError
 from ckptd.format import tree
 from ckptd.format.names import Key, dotted
+from ckptd_client.formats.foreign import Foreign
 from ckptd_client.loading.optimizers import OptimizerMatcher
 from ckptd_client.loading.report import MisfitError
 from ckptd_client.loading.saved import DIFFERS, Label, Rename, Saved
+from ckptd_client.loading.spelling import respell
 from ckptd_client.loading.targets import Targets
 from ckptd_client.loading.values import module_metadata, refill
-from ckptd_client.state.declarations import PerRank, Replicated, Sharded
+from ckptd_client.state.adapter import Adapter, objection
+from ckptd_client.state.companions import is_processor
+from ckptd_client.state.declarations import PerRank, Replicated, Sharded, undeclared
 from ckptd_client.state.flatten import label_of
-from ckptd_client.state.modules import Entry, as_modules, loads_plainly, survey
+from ckptd_client.state.modules import Entry, as_modules, loads_plainly, survey, unwrapped
+from ckptd_client.state.notes import ADAPTER_CONFIG, NOTES, parse_config, parse_notes, path_for
 from ckptd_client.state.objects import Accessors, accessors, holds_object, is_stateful_loader
 from ckptd_client.state.optimizers import Owner, as_optimizers, is_standard
 from ckptd_client.state.rng import RNG
+from ckptd_client.state.tensors import TENSORS
 
 # Runs once the tensors are read, and returns what is to stand in the live value's place.
 Finish = Callable[[], Any]
-_TENSORS = (torch.Tensor, Sharded)
 
 
 class Matcher:
@@ -38,13 +43,19 @@ class Matcher:
         # Generators are restored after everything that might draw from them as it loads.
         self._last: list[Finish] = []
         self._refilled: dict[int, object] = {}
+        self._absent: list[tuple[Key, Any]] = []
+        self._is_foreign = isinstance(targets.reader, Foreign) and not rename
 
     def match_state(self, state: MutableMapping[str, Any], saved: Saved) -> Finish:
-        has_bare_tensors = any(isinstance(_undeclared(v), _TENSORS) for v in state.values())
+        has_bare_tensors = any(isinstance(undeclared(v), TENSORS) for v in state.values())
         finish = self._container(state, saved, (), report_unwanted=has_bare_tensors)
         for matches in self._later:
             while matches:  # Emptied, so that no cycle keeps replaced tensors alive.
                 matches.pop(0)()
+        for key, live in self._absent:
+            if not self._targets.is_filled(live):
+                self._targets.report("missing", key)
+        self._absent.clear()
         return lambda: [finish(), *(self._last.pop()() for _ in range(len(self._last)))]
 
     def _match(
@@ -53,7 +64,8 @@ class Matcher:
         """Return None if there is nothing to do after the tensors are read."""
         self._targets.wanted.add(key)
         if not saved.exists():
-            self._targets.report("missing", key)
+            if not is_processor(undeclared(live)):  # That was saved as files, and stays as it is.
+                self._absent.append((key, live))
             return None
         if entry:
             finish = self._targets.attempt(key, self._entry, live, saved, key, entry)
@@ -62,7 +74,7 @@ class Matcher:
         return finish and partial(_finish_or_blame, finish, key)
 
     def _dispatch(self, live: Any, saved: Saved, key: Key) -> Finish | None:
-        if isinstance(live, _TENSORS):
+        if isinstance(live, TENSORS):
             self._targets.fill(live, self._targets.stored(saved.pick()), key)
             return None
         if isinstance(live, PerRank | Replicated):
@@ -82,7 +94,7 @@ class Matcher:
         if holds_object(live, torch.Tensor | Sharded | PerRank | Replicated):
             _require_container(saved)
             return self._container(live, saved, key)
-        value = self._targets.rebuild(saved.pick())
+        value = self._targets.rebuild(saved.pick(), live)
         return lambda: refill(live, value(), self._refilled)
 
     def _postpone(self, turn: int, live: Any, key: Key, match: Callable[[], Finish]) -> Finish:
@@ -111,6 +123,8 @@ class Matcher:
     def _container(self, live: Any, saved: Saved, key: Key, report_unwanted: bool = True) -> Finish:
         names = list(live) if isinstance(live, Mapping) else list(range(len(live)))
         labels = [label_of(name, key) for name in names]
+        if self._is_foreign and key:
+            saved = respell(saved, key[-1], labels)
         finishes = [
             (name, finish)
             for name, label in zip(names, labels, strict=True)
@@ -135,6 +149,10 @@ class Matcher:
         has_own_namespace = cache(partial(self._has_own_namespace, saved))
         for module in modules:
             state, found = survey(module)
+            if len(modules) == 1 and self._may_be_spelled_otherwise(saved):
+                saved = respell(saved, key[-1], [entry.name for entry in found.entries], module)
+            if isinstance(module, Adapter):
+                self._check_base(module, key)
             finishes = {}
             for (raw, value), entry in zip(state.items(), found.entries, strict=True):
                 child, path = saved.child(entry.name), (*key, entry.name)
@@ -160,7 +178,7 @@ class Matcher:
         return finish_all
 
     def _entry(self, live: Any, saved: Saved, key: Key, entry: Entry) -> Finish | None:
-        if entry.takes_any_shape or not isinstance(live, _TENSORS):
+        if entry.takes_any_shape or not isinstance(live, TENSORS):
             return self._targets.rebuild(saved.pick())
         if isinstance(live, torch.Tensor) and nn.parameter.is_lazy(live):
             return self._targets.rebuild(saved.pick(), live)
@@ -173,6 +191,20 @@ class Matcher:
             self._targets.report("note", key, note)
         self._targets.fill(live, stored, key)
         return None
+
+    def _may_be_spelled_otherwise(self, saved: Saved) -> bool:
+        was_module = (
+            tree.wrapper(saved.versions()[0].node, tree.MODULE) if saved.versions() else None
+        )
+        return self._is_foreign or not (self._rename or was_module)
+
+    def _check_base(self, module: Adapter, key: Key) -> None:
+        source = self._targets.reader
+        config, notes = (path_for(source, str(key[0]), name) for name in (ADAPTER_CONFIG, NOTES))
+        settings = parse_config(source, config) if config else {}
+        known = parse_notes(source.file(notes) if notes else None, str(source.path))
+        if reason := objection(unwrapped(module), settings, known):
+            self._targets.report("mismatched", key, reason)
 
     def _report_unwanted(self, saved: Saved, key: Key, labels: Collection[Label]) -> None:
         for label in saved.unwanted(labels):
@@ -201,10 +233,6 @@ def _restore_versions(state: dict[str, Any], prefixes: dict[str, str], saved: Sa
 def _require_container(saved: Saved) -> None:
     if not saved.is_container():
         raise MisfitError("it has entries here, but was saved as a single tensor or value")
-
-
-def _undeclared(value: Any) -> Any:
-    return _undeclared(value.value) if isinstance(value, PerRank | Replicated) else value
 
 
 def _finish_or_blame(finish: Finish, key: Key) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ckptd.catalog.reader import Stored
+from ckptd.catalog.source import Stored
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
 from ckptd_client.loading.report import MisfitError

@@ -1,24 +1,27 @@
 """Reading a checkpoint with no live state to guide it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptd.catalog.listing import find
-from ckptd.catalog.reader import Reader
+from ckptd.catalog.source import Source, Stored
 from ckptd.errors import CheckpointError, MismatchError, NotFoundError
 from ckptd.format import tree
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
 from ckptd.storage import Storage
+from ckptd_client.formats.recognition import open_latest
 from ckptd_client.loading.fill import run_fills
 from ckptd_client.loading.load import warn_of_notes
 from ckptd_client.loading.report import MisfitError
 from ckptd_client.loading.saved import Root, Saved, Version, agreed
 from ckptd_client.loading.targets import Targets, new_tensor
-from ckptd_client.loading.values import Build, build, module_state, tensor_nodes
+from ckptd_client.loading.values import Build, build, module_state, opaque_tensors, tensor_nodes
 from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.optimizers import GROUPS, STATE
+
+# Gives something to take the place of a tensor, which is then not read.
+Defer = Callable[[Stored], Any]
 
 
 @collector_paused()
@@ -29,13 +32,22 @@ def read(
 
     Objects come back as their state dicts. With `rank`, the state is as that rank saved it.
     Without, it is that of all ranks together, and a MismatchError if they differ. `items` names
-    the only ones to read.
+    the only ones to read. `path` may be in any format that `load` takes.
     """
-    reader = Reader(find(Storage(path)))
-    world_size = reader.manifest.world_size
+    return read_source(open_latest(Storage(path)), rank, items)
+
+
+def item_names(reader: Source) -> list[str]:
+    return [str(label) for label in Root(reader, None).all_labels()]
+
+
+def read_source(
+    reader: Source, rank: int | None, items: Iterable[str] | None, defer: Defer | None = None
+) -> dict[str, Any]:
+    world_size = reader.world_size
     if rank is not None and not 0 <= rank < world_size:
         raise NotFoundError(f"{reader.path} has no rank {rank}: it was saved by {world_size}.")
-    walk = _Walk(reader)
+    walk = _Walk(reader, defer)
     root = Root(reader, 0 if world_size == 1 else rank)
     found = {}
     for name in dict.fromkeys(root.all_labels() if items is None else items):
@@ -65,7 +77,9 @@ def _built(finish: Build, name: str) -> Any:
 
 
 class _Walk:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Source, defer: Defer | None) -> None:
+        self._defer = defer
+        self._opaque: set[Key] = set()
         self.targets = Targets(reader)
         self._tensors: dict[Key, Any] = {}
         self._buffers: set[Key] = set()
@@ -109,6 +123,7 @@ class _Walk:
     def _value(self, version: Version) -> Build:
         nodes = dict(tensor_nodes(version.node, version.key))
         self._buffers.update(_buffers_in(version.node, version.key) if nodes else ())
+        self._opaque.update(opaque_tensors(version.node, version.key) if self._defer else ())
         tensors = {
             key: self._tensor(version._replace(node=node, key=key)) for key, node in nodes.items()
         }
@@ -122,7 +137,11 @@ class _Walk:
         if stored.per_rank and version.own_rank is None:
             note = "differed between the ranks that saved it, and has the first rank's values"
             self.targets.report("note", version.key, note)
-        if stored.key not in self._tensors:
+        if stored.key in self._tensors:
+            return self._tensors[stored.key]
+        if self._defer and version.key not in self._opaque:
+            self._tensors[stored.key] = self._defer(stored)
+        else:
             self._tensors[stored.key] = new_tensor(stored, "cpu")
             self.targets.fill(self._tensors[stored.key], stored, version.key)
         return self._tensors[stored.key]

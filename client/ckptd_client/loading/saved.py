@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
-from ckptd.catalog.reader import Reader
+from ckptd.catalog.source import Source
 from ckptd.format import tree
 from ckptd.format.names import BARE, Key
 from ckptd.format.tree import Node
@@ -90,7 +90,7 @@ class Saved:
 class Root(Saved):
     """The whole state. An item's tree is decoded only if the item is asked for."""
 
-    def __init__(self, reader: Reader, own_rank: int | None) -> None:
+    def __init__(self, reader: Source, own_rank: int | None) -> None:
         super().__init__(None, list)
         self._reader = reader
         self._own_rank = own_rank
@@ -98,13 +98,13 @@ class Root(Saved):
 
     def child(self, label: Label) -> Saved:
         bare = self._bare.child(label)
-        if label == BARE or label not in self._reader.manifest.items:
+        if label == BARE or label not in self._reader.items:
             return bare
         item = self._item(str(label))
         return Saved(item.own or bare.own, lambda: item.others() + bare.others())
 
     def all_labels(self) -> Collection[Label]:
-        return [*(item for item in self._reader.manifest.items if item), *self._bare.all_labels()]
+        return [*(item for item in self._reader.items if item), *self._bare.all_labels()]
 
     def unwanted(self, wanted: Collection[Label]) -> list[Label]:
         """Items may be left out at will, but bare tensors are one flat state dict."""
@@ -120,8 +120,8 @@ class Root(Saved):
             return Version(None, (), own_rank, False).child(item, node)
 
         rank = self._own_rank
-        has_own = rank is not None and item in self._reader.index(rank).items
-        ranks = self._reader.manifest.items.get(item, [])
+        has_own = rank is not None and self._reader.has_item(item, rank)
+        ranks = self._reader.items.get(item, [])
         own = version(rank, rank) if has_own and rank is not None else None
         return Saved(own, cache(lambda: [version(each, None) for each in ranks]))
 

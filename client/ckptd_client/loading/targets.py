@@ -5,16 +5,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from ckptd.catalog.reader import Reader, Stored
+from ckptd.catalog.source import Source, Stored
 from ckptd.errors import CorruptError
 from ckptd.format import tree
 from ckptd.format.geometry import Box
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
+from ckptd_client.formats.foreign import Foreign
 from ckptd_client.loading.fill import Fill, run_fills
 from ckptd_client.loading.report import Finding, Kind, MisfitError
 from ckptd_client.loading.saved import DIFFERS, Saved, Version
-from ckptd_client.loading.values import Build, build, stored_key, tensor_nodes
+from ckptd_client.loading.values import Build, build, conform, stored_key, tensor_nodes
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
 from ckptd_client.state.flatten import label_of
@@ -28,12 +29,13 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Targets:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Source) -> None:
         self.reader = reader
         self.fills: list[Fill] = []
         self.findings: list[Finding] = []
         self.wanted: set[Key] = set()
         self.matched = 0
+        self._is_flattened = isinstance(reader, Foreign) and reader.is_flattened
         self._claims: dict[int, list[tuple[torch.Tensor, Stored, Box]]] = {}
 
     def report(self, kind: Kind, key: Key, detail: str = "") -> None:
@@ -69,6 +71,18 @@ class Targets:
             raise MisfitError(f"this version of torch has no {found.dtype}")
         return found
 
+    def is_filled(self, live: Any) -> bool:
+        """Whether it is a tensor that will be filled under another name, to which it is tied."""
+        try:
+            local = localize(live)
+        except UnsupportedError:
+            return False
+        return all(
+            any(same_view(other, piece) for other, _, _ in self._claims.get(piece.data_ptr(), ()))
+            or (local.is_sharded and not piece.numel() and 0 not in local.shape)
+            for _, piece in local.pieces
+        )
+
     def fill(self, live: Any, stored: Stored, key: Key) -> None:
         """Plan to read into a live tensor, DTensor or Sharded."""
         if not self._fill_whole(live, stored):
@@ -81,7 +95,7 @@ class Targets:
             return False
         rank, offset, size = stored.boxes[0]
         source = self.reader.locate(stored, rank, offset, size)
-        if size != stored.shape or not source.sums:
+        if size != stored.shape or 0 in size:
             return False
         box = Box(offset, size)
         self._claims[live.data_ptr()] = [(live, stored, box)]
@@ -131,7 +145,8 @@ class Targets:
             self.matched = before[2]
             raise
         self.matched += 1
-        return lambda: build(version.node, version.key, tensors)
+        like = template if self._is_flattened else None
+        return lambda: conform(build(version.node, version.key, tensors), like)
 
     def _target(
         self, live: Any, stored: Stored, node: Node, key: Key, allocate: Allocate | None

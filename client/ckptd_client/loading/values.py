@@ -1,5 +1,6 @@
 """Building values from saved trees: first find the tensors they need, later put them together."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from ckptd.format import tree
 from ckptd.format.names import Key
 from ckptd.format.tree import Node
 from ckptd_client.loading.report import MisfitError
-from ckptd_client.state.codecs import BY_TAG
+from ckptd_client.state.codecs import BY_TAG, UNREADABLE
 
 # Makes a value, once its tensors have been read.
 Build = Callable[[], Any]
@@ -17,6 +18,8 @@ Build = Callable[[], Any]
 def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:
     """Every tensor in a tree, with its path. Checks on the way that the tree can be built."""
     while (tag := tree.tag_of(node)) and tag not in tree.STRUCTURAL:
+        if tag == UNREADABLE:
+            raise MisfitError(str(node[1]))
         if tag not in BY_TAG and tag not in tree.ROLES:
             name = tag.removeprefix("codec:")
             raise MisfitError(f"it needs the codec {name!r}. Call register_codec before loading")
@@ -31,6 +34,19 @@ def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:
             for label, child in tree.children(node).items():
                 if type(child) is list:
                     yield from tensor_nodes(child, (*key, label))
+
+
+def opaque_tensors(node: Node, key: Key) -> Iterator[Key]:
+    """The tensors that a codec needs the values of, to build its own."""
+    inner = node
+    while (tag := tree.tag_of(inner)) and tag not in tree.STRUCTURAL:
+        if tag.startswith(("codec:", "numpy.")):
+            yield from (each for each, _ in tensor_nodes(node, key))
+            return
+        inner = inner[1]
+    for label, child in tree.children(inner).items():
+        if type(child) is list:
+            yield from opaque_tensors(child, (*key, label))
 
 
 def stored_key(node: Node, key: Key) -> Key:
@@ -71,6 +87,27 @@ def module_metadata(module: Node) -> OrderedDict[str, Any]:
     except (KeyError, TypeError, ValueError) as error:
         raise MisfitError(f"its metadata cannot be rebuilt: {error!r}") from error
     return OrderedDict((p, {"version": each} if type(each) is int else each) for p, each in saved)
+
+
+def conform(value: Any, template: Any) -> Any:
+    """Undo DCP's flattening, which drops empty dicts and the types of dicts and of their keys."""
+    if type(value) is list and type(template) is list and len(value) == len(template):
+        return list(map(conform, value, template))
+    if type(value) is not dict or not isinstance(template, dict):
+        return value
+    names = {str(name): name for name in template}
+    has_numbers = bool(template) and all(type(name) is int for name in template)
+    result = copy.copy(template)
+    for name in [name for name, each in template.items() if not _is_hollow(each)]:
+        del result[name]
+    for text, each in value.items():
+        name = names.get(text, int(text) if has_numbers and str(text).isdecimal() else text)
+        result[name] = conform(each, template.get(name))
+    return result
+
+
+def _is_hollow(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_is_hollow, value.values()))
 
 
 def refill(live: Any, value: Any, refilled: dict[int, object]) -> Any:

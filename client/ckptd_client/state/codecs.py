@@ -12,6 +12,7 @@ import pathlib
 import types
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -33,6 +34,14 @@ class Codec(NamedTuple):
     decode: Callable[[Any], Any]
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """Takes the place of a value in another format, so that the others can still be read."""
+
+    reason: str
+
+
+UNREADABLE = "unreadable"
 BY_TYPE: dict[type, Codec] = {}
 BY_TAG: dict[str, Codec] = {}
 
@@ -144,6 +153,7 @@ _add(
     lambda text: text.encode(errors="surrogatepass"),
     lambda data: data.decode(errors="surrogatepass"),
 )
+_add(UNREADABLE, [Unreadable], lambda value: value.reason, Unreadable)
 _add("complex", [complex], _fields("real", "imag"), _from_fields(complex))
 _add("bytearray", [bytearray], bytes, _decode_bytes)
 _add("range", [range], _fields("start", "stop", "step"), _from_fields(range))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -34,3 +34,7 @@ class Sharded:
     ) -> None:
         self.global_shape = tuple(map(int, global_shape))
         self.pieces = [(tuple(map(int, offset)), tensor) for offset, tensor in pieces]
+
+
+def undeclared(value: Any) -> Any:
+    return undeclared(value.value) if isinstance(value, PerRank | Replicated) else value

@@ -13,7 +13,8 @@ from ckptd.format.names import BARE, Key
 from ckptd.format.tree import Node
 from ckptd_client.ranks import Ranks, members_of
 from ckptd_client.state import codecs, optimizers
-from ckptd_client.state.declarations import PerRank, Replicated, Sharded
+from ckptd_client.state.companions import is_processor
+from ckptd_client.state.declarations import PerRank, Replicated, Sharded, undeclared
 from ckptd_client.state.leaves import COPY, OWN, Holding, Leaf, Leaves, refusal
 from ckptd_client.state.modules import as_modules, survey
 from ckptd_client.state.objects import accessors, holds_object, is_stateful_loader
@@ -40,6 +41,8 @@ def flatten(state: Mapping[str, Any], ranks: Ranks, overlap: bool) -> Flat:
     for name, value in state.items():
         if type(name) is not str or not name or not name.isprintable():
             raise SaveError(f"The names in state must be printable strings, unlike {name!r}.")
+        if type(value) not in PLAIN and is_processor(undeclared(value)):
+            continue  # It is saved as files.
         node = walk.node(value, (name,), COPY)
         is_bare = tree.tag_of(tree.peel(node)) not in (tree.DICT, tree.LIST)
         (bare if is_bare else items)[name] = node

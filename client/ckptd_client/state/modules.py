@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 from ckptd_client.ranks import members_of
 from ckptd_client.state.tensors import UnsupportedError
 
-_WRAPPER_ATTRIBUTES = frozenset(("_orig_mod", "_checkpoint_wrapped_module"))
+_WRAPPER_ATTRIBUTES = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_adapted"))
 _STATE_METHODS = ("state_dict", "_save_to_state_dict", "load_state_dict", "_load_from_state_dict")
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -51,6 +51,16 @@ def as_modules(value: object) -> list[nn.Module]:
     if isinstance(value, list | tuple) and all(isinstance(each, nn.Module) for each in value):
         return list(value)
     return []
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside DDP, torch.compile and the like."""
+    for name, inner in module._modules.items():
+        if inner is not None and (
+            name in _WRAPPER_ATTRIBUTES or isinstance(module, _DATA_PARALLEL)
+        ):
+            return unwrapped(inner)
+    return module
 
 
 def survey(module: nn.Module) -> tuple[dict[str, Any], Survey]:
@@ -109,7 +119,7 @@ def _survey(module: nn.Module, state: dict[str, Any], keep_vars: bool) -> Survey
         if type(each).__module__.startswith("torch.ao."):  # Observers size theirs on first use.
             resizable.update(map(id, each.buffers(recurse=False)))
 
-    def unwrapped(key: str) -> str:
+    def plain(key: str) -> str:
         atoms = _atoms(key)
         kept = (a for n, a in enumerate(atoms) if a != "module" or atoms[:n] not in data_parallel)
         return ".".join(kept)
@@ -117,7 +127,7 @@ def _survey(module: nn.Module, state: dict[str, Any], keep_vars: bool) -> Survey
     buffers = set(map(id, module.buffers()))
     entries = [
         Entry(
-            name=unwrapped(key),
+            name=plain(key),
             is_parameter=isinstance(value, nn.Parameter),
             is_buffer=id(value) in buffers,
             waits_for_step=isinstance(value, nn.Parameter) and id(value) not in restless,
@@ -126,7 +136,7 @@ def _survey(module: nn.Module, state: dict[str, Any], keep_vars: bool) -> Survey
         )
         for key, value in state.items()
     ]
-    prefixes = {prefix: unwrapped(prefix) for prefix in getattr(state, "_metadata", ())}
+    prefixes = {prefix: plain(prefix) for prefix in getattr(state, "_metadata", ())}
     return Survey(
         list(state), entries, [e.name for e in entries if e.is_buffer], prefixes, keep_vars
     )

@@ -11,6 +11,7 @@ from ckptd.format.geometry import Box, Shape
 from ckptd_client.state.declarations import Sharded
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+TENSORS = (torch.Tensor, Sharded)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OWN_CARRIERS = {torch.bool, torch.float32, torch.float64, torch.complex64, torch.complex128}
 

@@ -1,0 +1,186 @@
+"""Telling what a path holds from its contents, and opening it."""
+
+import logging
+import posixpath
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptd.catalog.listing import Entry, entries, inspect
+from ckptd.catalog.reader import Reader
+from ckptd.catalog.source import Source
+from ckptd.errors import CorruptError, NotFoundError
+from ckptd.format.names import is_name
+from ckptd.storage import Storage
+from ckptd_client.formats.dcp_files import METADATA, read_dcp
+from ckptd_client.formats.foreign import Foreign
+from ckptd_client.formats.safetensors_files import (
+    check_numbering,
+    files_in_index,
+    is_safetensors,
+    read_safetensors,
+)
+from ckptd_client.formats.torch_files import is_torch_file, read_torch_file
+
+_log = logging.getLogger("ckptd")
+_STEP = re.compile(r"(?:step|checkpoint)[-_](\d{1,18})")
+# In the order that Transformers and PEFT prefer them.
+_MODEL_FILES = (
+    *("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"),
+)
+# Where NeMo-RL keeps weights, under a step's folder or on the way down to them.
+_NESTS = ("", "policy/weights", "weights")
+_NESTED = ("model/consolidated", "model", "consolidated")
+_COMPANION = re.compile(r".*\.(json|txt|model|jinja|py|tiktoken|md|spm|codes)|(LICENSE|NOTICE).*")
+_NO_COMPANION = re.compile(r".*\.index\.json|trainer_state\.json|manifest\.json|fqn_to_.*")
+
+
+class Other(NamedTuple):
+    """A checkpoint of another program: a file, or a folder with its weights in `inner`."""
+
+    path: Path
+    step: int
+    inner: str | None
+
+
+Found = Entry | Other
+
+
+def find_all(storage: Storage) -> list[Found]:
+    """The checkpoint at a path, or else those under it, oldest first. Never none."""
+    root = storage.root
+    if storage.is_file(""):
+        return [Other(root, _step_in(root.stem) or _step_in(root.parent.name), None)]
+    if ours := [itself] if (itself := inspect(storage, "")) else entries(storage):
+        return list(ours)
+    if (inner := _weights_in(storage, "")) is not None:
+        step = next(filter(None, (_step_in(name) for name in root.parts[:-4:-1])), 0)
+        return [Other(root, step, inner)]
+    names = sorted(storage.names(""))
+    steps = [
+        Other(root / name, _step_in(name), inner)
+        for name in filter(_STEP.fullmatch, names)
+        if (inner := _weights_in(storage, name)) is not None
+    ]
+    if not steps:
+        shown = [name for name in names if name != ".ckptd"]
+        holds = f"holds only {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}"
+        raise NotFoundError(
+            f"{root} is not a checkpoint and holds none: it "
+            f"{holds if shown else 'is empty, or does not exist'}. Pass a ckptd checkpoint or root, "
+            "a Hugging Face, PEFT or DCP folder, or a safetensors or torch.save file."
+        )
+    return sorted(steps, key=lambda other: other.step)
+
+
+def open_found(found: Found, *, quietly: bool = False) -> Source:
+    if isinstance(found, Entry):
+        return Reader(found)
+    source = _open_file(found) if found.inner is None else _open_folder(found, found.inner)
+    doubts = ["has no checksums, so damage to its values would go unnoticed", *source.doubts]
+    if not quietly:
+        _log.warning("%s %s.", source.path, ". It ".join(doubts))
+    return source
+
+
+def open_latest(storage: Storage) -> Source:
+    return open_found(find_all(storage)[-1])
+
+
+def companions_in(storage: Storage, folder: str, prefix: str = "") -> dict[str, str]:
+    """Where the small files are that go with a model, by the name they should have."""
+    return {
+        posixpath.join(prefix, name): posixpath.join(folder, name)
+        for name in sorted(storage.names(folder))
+        if is_name(name) and _COMPANION.fullmatch(name) and not _NO_COMPANION.fullmatch(name)
+        if storage.is_file(posixpath.join(folder, name))
+    }
+
+
+def _step_in(name: str) -> int:
+    return int(found[1]) if (found := _STEP.fullmatch(name)) else 0
+
+
+def _weights_in(storage: Storage, top: str) -> str | None:
+    """The folder within `top` that has the weights."""
+    inners = [posixpath.join(a, b).rstrip("/") for a in _NESTS for b in ("", *_NESTED)]
+    for inner in inners:
+        names = storage.names(posixpath.join(top, inner))
+        # In an unfinished or damaged checkpoint of ours, the shards are all that is left.
+        if inner and any("-part-" in name for name in names):
+            return None
+        if any(
+            METADATA.fullmatch(n) or n.endswith(".safetensors") or n in _MODEL_FILES for n in names
+        ):
+            return inner
+    return None
+
+
+def _open_file(found: Other) -> Foreign:
+    source = Foreign(Storage(found.path.parent), found.path.name, found.step)
+    if found.path.name in _MODEL_FILES:
+        source.files = companions_in(source.storage, "")
+    _add_weights(source, found.path.name)
+    return source
+
+
+def _open_folder(found: Other, inner: str) -> Foreign:
+    source = Foreign(storage := Storage(found.path), "", found.step)
+    names = sorted(storage.names(inner))
+    for folder in (posixpath.join(inner, ".hf_metadata"), inner):
+        source.files |= companions_in(storage, folder)
+    templates = "additional_chat_templates"
+    source.files |= companions_in(storage, posixpath.join(inner, templates), templates)
+    standard = [n for n in _MODEL_FILES if n in names]
+    standard += [n for n in names if n.endswith(".safetensors.index.json")]
+    if any(map(METADATA.fullmatch, names)):
+        for name in filter(is_name, names):
+            source.files |= companions_in(storage, posixpath.join(inner, name), name)
+        source.add_state(read_dcp(source, inner))
+    elif standard and not any(name.startswith("shard-") for name in names):
+        _add_weights(source, posixpath.join(inner, standard[0]))
+    else:
+        shards = [name for name in names if name.endswith(".safetensors")]
+        check_numbering(source, shards)
+        source.add_model(read_safetensors(source, [posixpath.join(inner, n) for n in shards]))
+    if "weights" in inner.split("/"):
+        _add_nemo_siblings(source, inner.partition("weights")[0])
+    return source
+
+
+def _add_nemo_siblings(source: Foreign, policy: str) -> None:
+    source.files |= companions_in(source.storage, f"{policy}tokenizer", "tokenizer")
+    for folder in (f"{policy}optimizer", f"{policy}optimizer/optim"):
+        if any(map(METADATA.fullmatch, source.storage.names(folder))):
+            source.add_state(read_dcp(source, folder))
+
+
+def _add_weights(source: Foreign, path: str) -> None:
+    if not path.endswith(".index.json"):
+        with source.storage.open(path) as file:
+            head = file.read(32)
+        if is_torch_file(head):
+            state = read_torch_file(source, path)
+            is_model = posixpath.basename(path) in _MODEL_FILES
+            (source.add_model if is_model else source.add_state)(state)
+        elif is_safetensors(head):
+            source.add_model(read_safetensors(source, [path]))
+        else:
+            raise CorruptError(
+                f"{source.storage.root / path} is neither safetensors nor from torch.save: it "
+                f"{f'begins with {head!r}' if head else 'is empty'}. If it comes from Git, run "
+                "`git lfs pull`."
+            )
+        return
+    homes = files_in_index(source, path)
+    paths = sorted(set(homes.values()))
+    if path.endswith(".bin.index.json"):
+        tensors = {n: t for each in paths for n, t in read_torch_file(source, each).items()}
+    else:
+        tensors = read_safetensors(source, paths)
+    if absent := min(homes.keys() - tensors.keys(), default=None):
+        raise CorruptError(
+            f"{source.storage.root / homes[absent]} lacks {absent}, unlike its index"
+        )
+    source.add_model(tensors)
