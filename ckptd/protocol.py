@@ -80,6 +80,10 @@ class Seal(Message):
     items: dict[str, bytes]
     divisions: dict[str, Division]
     attachments: dict[str, bytes]
+    # Whether to keep retention off the checkpoint, for an export.
+    hold: bool = False
+    # Attachments that are as in the last Seal on this connection, and so are not sent again.
+    repeats: list[str] = []
 
 
 class Abandon(Message):

@@ -95,6 +95,16 @@ def test_sigterm_finishes_saves_in_flight_and_takes_new_ones_meanwhile(root, sta
     assert not daemon.socket.exists()
 
 
+def test_an_idle_daemon_awaits_its_trainers_last_save_until_a_second_signal(root, daemon):
+    with Client(root, socket=daemon.socket, timeout=10) as client:
+        daemon.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            daemon.process.wait(0.5)
+        assert client.save_async(1, {"x": 1}).result().step == 1
+        daemon.process.terminate()
+        assert daemon.process.wait(10) == 0
+
+
 def test_the_command_refuses_a_socket_in_use_and_spares_other_files(daemon, tmp_path):
     (tmp_path / "notes").write_text("mine")
     for path, message in [(daemon.socket, "already serves"), (tmp_path / "notes", "cannot listen")]:

@@ -46,6 +46,44 @@ def test_a_signal_to_one_rank_makes_all_save_one_step(root, number):
     assert len(checkpoints(root)) == 1
 
 
+def test_a_signal_to_the_whole_group_spares_loader_workers_and_no_other_child(root):
+    script = """if True:
+        import multiprocessing, sys, time
+        from torch.utils.data import DataLoader
+        from ckptd_client import Client, Preemption
+        with Client(sys.argv[1]) as client, Preemption(client) as preemption:
+            fork = multiprocessing.get_context("fork")
+            (other := fork.Process(target=time.sleep, args=[99])).start()
+            loader = DataLoader(range(99), num_workers=1, multiprocessing_context=fork)
+            for step, _ in enumerate(loader):
+                if step == 3:
+                    print("ready", flush=True)
+                    other.join()
+                if step > 20 and preemption.save_if_signalled(step, {"at": step}):
+                    break
+        sys.exit(other.exitcode != -15)
+    """
+    command = [sys.executable, "-c", script, root]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as trainer:
+        try:
+            assert trainer.stdout.readline() == b"ready\n"
+            os.killpg(trainer.pid, signal.SIGTERM)
+            assert trainer.wait(60) == 0
+        finally:
+            trainer.kill()
+    assert read(root) == {"at": 21}
+
+
+def test_a_signal_that_comes_after_the_last_check_is_not_swallowed(root):
+    caught = []
+    earlier = signal.signal(signal.SIGUSR1, lambda number, _: caught.append(number))
+    with Client(root) as client, Preemption(client):
+        signal.raise_signal(signal.SIGUSR1)
+        assert caught == []
+    signal.signal(signal.SIGUSR1, earlier)
+    assert caught == [signal.SIGUSR1]
+
+
 def test_each_save_logs_the_figures_that_it_carries(root, caplog):
     with caplog.at_level("INFO", "ckptd"), Client(root) as client:
         save = client.save_async(5, {"w": torch.ones(1_000_000)})

@@ -142,3 +142,59 @@ def test_a_checkpoint_pruned_under_a_reader_is_not_found_and_not_corrupt(root, m
     with Client(root) as client:
         report = client.resume({"x": torch.tensor(0)})
     assert (report.step, report.skipped) == (2, [])
+
+
+def test_a_misspelt_metric_deletes_nothing_and_says_so(root, caplog):
+    with Client(root, keep_best=Best("val_loss")) as client:
+        for step in range(3):
+            client.save_async(step, {"x": 1}, metrics={"val/loss": step})
+    assert len(checkpoints(root)) == 3
+    assert caplog.text.count("none has the metric 'val_loss', only ['val/loss']") == 1
+
+
+def test_a_step_that_is_saved_twice_takes_one_place(root):
+    with Client(root, keep_last=2) as client:
+        for step in (10, 20, 30, 30):
+            client.save_async(step, {"x": 1})
+    assert [checkpoint.step for checkpoint in checkpoints(root)] == [20, 30, 30]
+
+
+def test_one_checkpoint_that_cannot_be_deleted_keeps_no_other(root, caplog):
+    with Client(root, keep_last=1) as client:
+        stuck = client.save_async(1, {"x": 1}).result().path
+        (stuck / ".removed").mkdir()  # As a read-only folder would be, for any user but root.
+        for step in (2, 3):
+            client.save_async(step, {"x": 1})
+    assert [checkpoint.step for checkpoint in checkpoints(root)] == [1, 3]
+    assert f"{stuck} could not be removed" in caplog.text
+    assert not list((root / ".ckptd" / "saves").iterdir())
+
+
+def test_a_checkpoint_is_never_mistaken_for_the_one_that_took_its_name(root):
+    with Client(root) as client:
+        client.save_async(1, {"x": 1}, name="last").result()
+        first = next(follow(root))
+        second = client.save_async(2, {"x": 2}, name="last").result()
+        client.save_async(3, {"x": 3}, name="last", overwrite=True)
+    assert read(first) == {"x": 1}
+    with pytest.raises(NotFoundError, match="step 2"):
+        read(second)
+
+
+def test_removing_a_name_twice_spares_what_it_displaced(root, caplog):
+    with Client(root) as client:
+        for step in (1, 2):
+            client.save_async(step, {"x": 1}, name="last")
+        client.remove("last")
+        client.remove("last")
+    assert [checkpoint.step for checkpoint in checkpoints(root)] == [1]
+    assert "was not removed" in caplog.text
+
+
+def test_a_later_commit_clears_away_a_dead_runs_unfinished_save(root):
+    with Client(root) as client:
+        unfinished = root / ".ckptd" / "saves" / "000009-00000000"
+        unfinished.mkdir()
+        (unfinished / "beat").write_text('{"time": 0, "timeout": 600}')
+        client.save_async(1, {"x": 1})
+    wait_until(lambda: not unfinished.exists())

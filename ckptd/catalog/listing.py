@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ckptd.errors import CorruptError, NotFoundError
@@ -21,6 +21,8 @@ class Checkpoint:
     path: Path
     step: int
     metrics: dict[str, float]
+    # Tells it from a later checkpoint that has taken its name.
+    id: SaveId | None = field(default=None, compare=False, repr=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -42,7 +44,7 @@ class Entry:
         if self.summary is None:
             raise CorruptError(self.damage)
         metrics = {name: float(value) for name, value in self.summary.metrics.items()}
-        return Checkpoint(self.path, self.summary.step, metrics)
+        return Checkpoint(self.path, self.summary.step, metrics, self.id)
 
 
 def inspect(storage: Storage, folder: str) -> Entry | None:
@@ -125,6 +127,17 @@ def find(storage: Storage, step: int | None = None) -> Entry:
             return entry
     steps = ", ".join(str(entry.step) for entry in found[-10:])
     raise NotFoundError(f"{storage.root} has no checkpoint of step {step}. Its latest: {steps}.")
+
+
+def find_again(checkpoint: Checkpoint) -> Entry:
+    """That very checkpoint, even if a later one of the same name has moved it aside."""
+    storage, name = Storage(checkpoint.path.parent), checkpoint.path.name
+    for folder in (name, f"{name}.{checkpoint.id}"):
+        if (entry := inspect(storage, folder)) and entry.id in (checkpoint.id, None):
+            return entry
+    raise NotFoundError(
+        f"The checkpoint of step {checkpoint.step} at {checkpoint.path} was removed or replaced."
+    )
 
 
 def _visible(storage: Storage) -> set[str]:

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptd.catalog import holds
 from ckptd.catalog.listing import Entry, entries, inspect
-from ckptd.errors import CorruptError, NotFoundError
+from ckptd.errors import CheckpointError, CorruptError, NotFoundError
 from ckptd.format.manifest import Summary, decode_manifest
 from ckptd.format.names import MANIFEST, PIN, TOMBSTONE, SaveId
 from ckptd.format.retention import Candidate, Policy, reasons_to_keep
@@ -37,9 +38,16 @@ def judge(storage: Storage, policy: Policy, latest: SaveId | None = None) -> lis
 
 
 def prune(storage: Storage, verdicts: list[Verdict]) -> None:
+    """One checkpoint that cannot be deleted does not keep the others."""
+    failures = []
     for entry, reasons in verdicts:
-        if entry.id and not reasons:
-            remove(storage, entry.path.name, entry.id)
+        try:
+            if entry.id and not reasons:
+                remove(storage, entry.path.name, entry.id)
+        except OSError as error:
+            failures.append(f"{entry.path} could not be removed: {error.strerror or error}")
+    if failures:
+        raise CheckpointError("; ".join(failures[:5]))
 
 
 def remove(storage: Storage, folder: str, save_id: SaveId) -> None:
@@ -48,11 +56,19 @@ def remove(storage: Storage, folder: str, save_id: SaveId) -> None:
     def is_meant(manifest: bytes) -> bool:
         return _id_in(manifest) == save_id and not is_pinned(storage, folder)
 
-    storage.remove_if(folder, MANIFEST, TOMBSTONE, is_meant)
+    if not holds.defers_removal(storage, save_id):
+        storage.remove_if(folder, MANIFEST, TOMBSTONE, is_meant)
+
+
+def release(storage: Storage, save_id: SaveId) -> None:
+    """End a hold, and carry out any removal that was waiting for it."""
+    holds.let_go(storage, save_id)
+    _remove_overdue(storage)
 
 
 def finish_removals(storage: Storage) -> None:
     """Clear away what a crash left half deleted."""
+    _remove_overdue(storage)
     for folder in storage.names(""):
         if not folder.startswith(".") and folder != "lost+found":
             save_id = _id_in(storage.read(f"{folder}/{TOMBSTONE}") or b"")
@@ -75,6 +91,14 @@ def set_pinned(checkpoint: Path, pinned: bool) -> None:
     if not (before and after and after.id == before.id):
         raise NotFoundError(f"{checkpoint} is not a checkpoint. Name one of those in a root.")
     storage.sync("")
+
+
+def _remove_overdue(storage: Storage) -> None:
+    for save_id in holds.overdue(storage):
+        for entry in entries(storage):
+            if entry.id == save_id and not _is_copy(entry):
+                remove(storage, entry.path.name, save_id)
+        holds.forget(storage, save_id)
 
 
 def _id_in(manifest: bytes) -> SaveId | None:

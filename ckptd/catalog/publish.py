@@ -6,9 +6,9 @@ from contextlib import suppress
 from ckptd.catalog.commit import SaveFolder
 from ckptd.catalog.listing import Entry, entries, inspect
 from ckptd.catalog.pruning import judge, prune, remove
-from ckptd.errors import CorruptError
+from ckptd.errors import CheckpointError, CorruptError
 from ckptd.format.names import MANIFEST
-from ckptd.format.retention import Policy
+from ckptd.format.retention import Candidate, Policy, doubt_about
 from ckptd.storage import Storage
 
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
@@ -54,9 +54,12 @@ def clear_up(save: SaveFolder, name: str, policy: Policy) -> None:
     """Once publication is durable: delete what the save has made needless, and its leavings."""
     if earlier := save.displaced():
         remove(save.storage, f"{name}.{earlier}", earlier)
-    if policy:
-        prune(save.storage, judge(save.storage, policy, save.id))
     save.discard()
+    verdicts = judge(save.storage, policy, save.id) if policy else []
+    prune(save.storage, verdicts)
+    saved = [Candidate(0, entry.checkpoint().metrics) for entry, _ in verdicts if entry.summary]
+    if doubt := doubt_about(saved, policy):
+        raise CheckpointError(f"keep_best cannot rank them, since {doubt}")
 
 
 def locate(save: SaveFolder, name: str) -> Entry | None:

@@ -32,6 +32,14 @@ def recover(storage: Storage, timeout: float) -> list[SaveId]:
     return [watch.save.id for watch in watches if not _finish(watch, timeout)]
 
 
+def sweep(storage: Storage, run: int) -> None:
+    """End the saves that other runs left and whose deadline has passed since this one resumed."""
+    for save_id in filter(None, map(SaveId.parse, storage.names(SAVES))):
+        beat = SaveFolder(storage, save_id).last_beat() if save_id.run != run else None
+        if beat and time.time() - beat.time > beat.timeout + _STALE_SECONDS:
+            _finish(Watch(SaveFolder(storage, save_id), None, Policy(), leads=True), beat.timeout)
+
+
 def _finish(watch: Watch, timeout: float) -> bool:
     while (ending := watch.poll()) is None:
         beat = watch.save.last_beat()

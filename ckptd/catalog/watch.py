@@ -71,7 +71,7 @@ class Watch:
             if self._may_act():
                 clear_up(self.save, outcome.name, self._policy)
         except (OSError, CheckpointError) as error:  # The save itself is safe.
-            published.warnings.append(f"Old checkpoints could not be removed: {encodable(error)}")
+            published.warnings.append(f"Old checkpoints were not removed: {encodable(error)}.")
         return published
 
     @property

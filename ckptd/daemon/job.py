@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from ckptd import protocol
+from ckptd.catalog import holds
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.watch import Ending
 from ckptd.daemon.watcher import Watcher
@@ -150,6 +151,8 @@ class Job:
             raise SaveError(f"only {len(self._shards)} of its {seal.parts} parts arrived")
         if not is_name(seal.request.name) or not all(map(is_attachment_path, seal.attachments)):
             raise SaveError("a name would lead outside the checkpoint")
+        if seal.hold:
+            holds.hold(self.save.storage, self.save.id)
         for path, data in seal.attachments.items():
             self.save.write_attachment(path, data)
         self.save.vote(

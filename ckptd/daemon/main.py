@@ -26,6 +26,8 @@ _KEEP_SECONDS = 300
 
 def main(storage_type: type[Storage] = Storage) -> None:
     arguments = _parser().parse_args()
+    if arguments.private and arguments.metrics_port is not None:
+        sys.exit("ckptd: a private daemon serves no metrics. Leave out --private.")
     path = Path(arguments.socket).absolute()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s ckptd[%(process)d] %(message)s")
     passed = systemd.passed_socket()

@@ -12,6 +12,8 @@ from ckptd.daemon.node import Node
 from ckptd.daemon.session import serve
 
 _CHECK_SECONDS = 0.1
+# A trainer that got the same signal is about to save one last time. Schedulers allow 30 s.
+_LAST_SAVE_SECONDS = 25.0
 
 
 class Server:
@@ -22,6 +24,7 @@ class Server:
         self._sessions: dict[asyncio.Task[None], Channel] = {}
         self._idle_since = time.monotonic()
         self._draining = False
+        self._waits_for_ranks_until = 0.0
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
@@ -61,12 +64,15 @@ class Server:
     def _drain(self) -> None:
         logging.info("exiting once the saves in flight have ended")
         systemd.notify("STOPPING=1")
+        # A second signal ends the wait for saves that have not begun.
+        self._waits_for_ranks_until = 0 if self._draining else time.monotonic() + _LAST_SAVE_SECONDS
         self._draining = True
         self._changed.set()
 
     def _may_exit(self) -> bool:
         if self._draining:
-            return not self._node.jobs
+            expects_more = self._sessions and time.monotonic() < self._waits_for_ranks_until
+            return not (self._node.jobs or expects_more)
         if self._idle_seconds is None or self._sessions or self._node.keeper.nbytes():
             return False
         return time.monotonic() - self._idle_since > self._idle_seconds

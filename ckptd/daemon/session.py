@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ckptd import __version__, host, protocol
 from ckptd.catalog.commit import Abort, SaveFolder
+from ckptd.catalog.recovery import sweep
 from ckptd.catalog.runs import Run, sees_run, take_turn
 from ckptd.daemon.channel import Channel
 from ckptd.daemon.job import Job
@@ -81,6 +83,7 @@ class Session:
         self._last_report: asyncio.Task[None] | None = None
         # The last job to have committed, and those after it that yet may.
         self._latest: list[Job] = []
+        self._attachments: dict[str, bytes] = {}
         self._left = False
         self._turn = hello.run
         self._turn_lock = asyncio.Lock()
@@ -106,6 +109,8 @@ class Session:
                 memory = self._mappings.view(message, fds[0]) if fds else None
                 self._job(message.counter).take(message, memory)
             case protocol.Seal() | protocol.Abandon():
+                if isinstance(message, protocol.Seal):
+                    self._add_repeats(message)
                 self._job(message.counter).take(message)
                 self._open, self._counter = None, message.counter + 1
             case protocol.Forget():
@@ -116,6 +121,12 @@ class Session:
                 self._left = True
             case _:
                 raise ProtocolError("it said hello twice")
+
+    def _add_repeats(self, seal: protocol.Seal) -> None:
+        if not self._attachments.keys() >= set(seal.repeats):
+            raise ProtocolError("it repeats a file that it never sent")
+        seal.attachments.update({path: self._attachments[path] for path in seal.repeats})
+        self._attachments = seal.attachments
 
     def _job(self, counter: int) -> Job:
         if counter < self._counter or (self._open and counter != self._counter):
@@ -159,6 +170,9 @@ class Session:
             self._channel.send(protocol.Committed(counter, *ending))
         await job.closed.wait()
         self._node.jobs.remove(job)
+        if self._hello.rank == 0:
+            with suppress(OSError, CheckpointError):
+                await asyncio.to_thread(sweep, self._storage, self._hello.run)
 
     async def _settle(self) -> None:
         writing = asyncio.create_task(self._node.finish_writing(self._storage.root))

@@ -14,6 +14,8 @@ PIN = ".pinned"
 # The item that holds a state's top-level tensors and values.
 BARE = ""
 MAX_NAME_BYTES = 200
+# Clients claim runs from 1 up, so whatever is converted comes before all that they save.
+CONVERTED_RUN = 0
 
 # A tensor's path through the state. Its first element is a top-level name.
 Key = tuple[str | int, ...]

@@ -48,9 +48,14 @@ def reasons_to_keep(saved: Sequence[Candidate], policy: Policy) -> list[list[str
     reasons: list[list[str]] = [[] for _ in saved]
     latest = saved[-1]
     # After a rollback, checkpoints of later steps are neither removed nor counted as recent.
-    recent = [n for n, each in enumerate(saved) if each.step <= latest.step][::-1]
-    for n in recent[: policy.keep_last or 1]:
-        reasons[n].append(f"last {policy.keep_last}" if policy.keep_last else "latest")
+    # A step that was saved twice counts once: either of the two may be the sound one.
+    steps = dict.fromkeys(each.step for each in reversed(saved) if each.step <= latest.step)
+    recent = list(steps)[: policy.keep_last or 1]
+    for n, each in enumerate(saved):
+        if each.step in recent:
+            reasons[n].append(f"last {policy.keep_last}" if policy.keep_last else "latest")
+    if doubt := doubt_about(saved, policy):
+        return [[*each, doubt] for each in reasons]
     if best := policy.keep_best:
         for n in sorted(range(len(saved)), key=lambda n: (_badness(saved[n], best), -n))[: best.k]:
             reasons[n].append(f"best {best.k} by {best.metric}")
@@ -60,6 +65,14 @@ def reasons_to_keep(saved: Sequence[Candidate], policy: Policy) -> list[list[str
         if each.step >= latest.step and not reasons[n]:
             reasons[n].append("not an earlier step than the latest")
     return reasons
+
+
+def doubt_about(saved: Sequence[Candidate], policy: Policy) -> str | None:
+    """A metric that none has, while they have others, is likely to be misspelt."""
+    names = {name for each in saved for name in each.metrics}
+    if policy.keep_best and names and policy.keep_best.metric not in names:
+        return f"none has the metric {policy.keep_best.metric!r}, only {sorted(names)[:10]}"
+    return None
 
 
 def _badness(candidate: Candidate, best: Best) -> tuple[bool, float]:

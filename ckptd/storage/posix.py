@@ -130,7 +130,9 @@ class Storage:
         (self.root / path).unlink(missing_ok=True)
 
     def remove_tree(self, folder: str) -> None:
-        """Remove as much as can be removed of a folder that nobody will read again."""
+        """Remove as much as can be removed of a folder, or a file, that nobody will read again."""
+        with suppress(OSError):
+            self.remove(folder)
         shutil.rmtree(self.root / folder, ignore_errors=True)
 
     def remove_if(

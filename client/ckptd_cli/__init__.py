@@ -1,1 +1,1 @@
-"""The `ckpt` command. It imports no torch, so that it answers at once."""
+"""The `ckpt` command. It imports torch only for the commands that need it."""

@@ -8,6 +8,7 @@ import typer
 
 from ckptd import launch, protocol
 from ckptd.catalog import verify as verification
+from ckptd.catalog.commit import PRIVATE
 from ckptd.catalog.listing import Entry, entries, find, inspect
 from ckptd.catalog.pruning import is_pinned
 from ckptd.catalog.reader import Reader
@@ -90,21 +91,14 @@ def show(
 
 def verify(path: Place, as_json: AsJson = False) -> None:
     """Check every byte of a checkpoint, or of all in a root. Exits with 1 if any is damaged."""
-    from rich.progress import Progress
-
     find(Storage(path))  # Finding nothing to check must not pass for success.
     faults: dict[str, list[str]] = {}
-    with Progress(
-        console=output.errors, transient=True, disable=not output.errors.is_terminal
-    ) as bar:
-        task = bar.add_task("Verifying")
+    with output.progress_bar("Verifying") as progress:
         for entry in _entries_at(path):
             try:
-                faults[str(entry.path)] = verification.verify(
-                    entry, lambda done, total: bar.update(task, completed=done, total=total)
-                )
+                faults[str(entry.path)] = verification.verify(entry, progress)
             except NotFoundError as error:
-                output.errors.print(output.printable(error))
+                output.complain(error)
     if as_json:
         output.print_json([{"path": path, "faults": found} for path, found in faults.items()])
     for checkpoint, found in {} if as_json else faults.items():
@@ -128,7 +122,8 @@ def status(
     if as_json:
         output.print_json([{"socket": path, "daemon": daemon} for path, daemon in daemons.items()])
     elif not daemons:
-        output.say("No daemon answers. A Client starts one when it needs one.")
+        where = f" at {socket}." if socket else ". A Client starts one when it needs one."
+        output.say(f"No daemon answers{where}")
     for path, daemon in {} if as_json else daemons.items():
         output.say(
             f"{path}: ckptd {daemon.version}, pid {daemon.pid}, {len(daemon.saves)} in flight"
@@ -141,6 +136,15 @@ def status(
     raise typer.Exit(not daemons)
 
 
+def open_root(path: Path) -> Storage:
+    storage = Storage(path)
+    if inspect(storage, ""):
+        raise NotFoundError(f"{storage.root} is a checkpoint. Pass the folder above it.")
+    if storage.names("") and PRIVATE not in storage.names(""):
+        find(storage)  # Raises, unless checkpoints were copied here.
+    return storage
+
+
 def _ask(path: Path) -> protocol.Status | None:
     try:
         with launch.connect(path) as sock:
@@ -148,13 +152,15 @@ def _ask(path: Path) -> protocol.Status | None:
             protocol.send(sock, protocol.AskStatus())
             with protocol.received(sock, protocol.FROM_DAEMON) as (answer, _):
                 return answer if isinstance(answer, protocol.Status) else None
+    except TimeoutError:
+        output.complain(f"the daemon at {path} does not respond")
+        return None
     except (OSError, EOFError, protocol.ProtocolError):
         return None
 
 
 def _entries_at(path: Path) -> list[Entry]:
-    storage = Storage(path)
-    return [itself] if (itself := inspect(storage, "")) else entries(storage)
+    return [itself] if (itself := inspect(Storage(path), "")) else entries(open_root(path))
 
 
 def _describe(entry: Entry) -> dict[str, Any]:

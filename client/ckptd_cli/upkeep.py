@@ -8,9 +8,8 @@ import typer
 from ckptd.catalog import pruning, recovery
 from ckptd.catalog.listing import entries
 from ckptd.format.retention import Best, Policy
-from ckptd.storage import Storage
 from ckptd_cli import output
-from ckptd_cli.inspection import AsJson, Root
+from ckptd_cli.inspection import AsJson, Root, open_root
 
 _DEADLINE_SECONDS = 600.0
 
@@ -32,10 +31,12 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Delete the checkpoints that no rule keeps, and say why each of the others stays."""
+    if not keep_best and (keep_best is not None or best_count != 1 or highest):
+        raise typer.BadParameter("name the metric to rank by, with --keep-best")
     best = Best(keep_best, best_count, "max" if highest else "min") if keep_best else None
     if not (policy := Policy(keep_last, best, keep_every)):
         raise typer.BadParameter("say what to keep, with --keep-last, --keep-best or --keep-every")
-    storage = Storage(root)
+    storage = open_root(root)
     verdicts = pruning.judge(storage, policy)
     metrics = {name for entry, _ in verdicts if entry.summary for name in entry.summary.metrics}
     if best and best.metric not in metrics:
@@ -67,7 +68,7 @@ def pin(
 
 def recover(root: Root, as_json: AsJson = False) -> None:
     """Commit the saves that a crash left complete, and clear away those past their deadline."""
-    storage = Storage(root)
+    storage = open_root(root)
     before = {entry.id for entry in entries(storage)}
     unfinished = [str(save_id) for save_id in recovery.recover(storage, _DEADLINE_SECONDS)]
     committed = [entry.path for entry in entries(storage) if entry.id not in before]
@@ -75,6 +76,6 @@ def recover(root: Root, as_json: AsJson = False) -> None:
         output.print_json({"committed": committed, "unfinished": unfinished})
         return
     lines = [f"Committed {path}" for path in committed]
-    lines += [f"Save {save_id} was never finished" for save_id in unfinished]
+    lines += [f"Save {save_id} is unfinished, and was left unless its deadline had passed" for save_id in unfinished]
     for line in lines or ["Nothing to recover."]:
         output.say(line)

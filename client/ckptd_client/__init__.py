@@ -4,6 +4,9 @@ from ckptd.catalog.listing import Checkpoint, checkpoints, follow
 from ckptd.errors import CheckpointError, CorruptError, MismatchError, NotFoundError, SaveError
 from ckptd.format.retention import Best
 from ckptd_client.client import Client
+from ckptd_client.conversion.average import average
+from ckptd_client.conversion.convert import convert
+from ckptd_client.conversion.diff import Diff, diff
 from ckptd_client.loading.load import load
 from ckptd_client.loading.read import read
 from ckptd_client.loading.report import LoadReport
@@ -22,6 +25,7 @@ __all__ = [
     "CheckpointError",
     "Client",
     "CorruptError",
+    "Diff",
     "LoadReport",
     "MismatchError",
     "NotFoundError",
@@ -31,7 +35,10 @@ __all__ = [
     "Save",
     "SaveError",
     "Sharded",
+    "average",
     "checkpoints",
+    "convert",
+    "diff",
     "follow",
     "load",
     "read",

@@ -28,6 +28,7 @@ from ckptd_client.loading.resume import resume
 from ckptd_client.loading.saved import Rename
 from ckptd_client.loading.strictness import Strict
 from ckptd_client.ranks import Group, Ranks, is_in_world
+from ckptd_client.saving.request import Call
 from ckptd_client.saving.save import Save
 from ckptd_client.saving.saver import Saver
 from ckptd_client.staging.pool import Pool
@@ -128,6 +129,7 @@ class Client:
         files: Mapping[str, bytes] | None = None,
         name: str | None = None,
         overwrite: bool = False,
+        export_hf: str | os.PathLike[str] | None = None,
     ) -> Save:
         """Snapshot `state` as it is now, and return while it is written.
 
@@ -138,10 +140,11 @@ class Client:
             files: Relative paths and their bytes, to commit with the rest.
             name: The checkpoint's folder, in place of `step-00000100`.
             overwrite: Delete an earlier checkpoint of that name, once this one is in its place.
-                By default it is kept, as `NAME.ID`.
+                By default it is kept, as `NAME.ID`. It also lets an export replace an earlier one.
+            export_hf: A folder to export the model to, as `convert` would, after the commit.
         """
         self._check_open()
-        return self._saver.save(step, state, metrics, files, name, overwrite)
+        return self._saver.save(Call(step, state, metrics, files, name, overwrite, export_hf))
 
     def prepare(self, state: Mapping[str, Any]) -> None:
         """Allocate and pin what saving `state` needs, so that the first save is a quick one.
@@ -157,10 +160,12 @@ class Client:
         self._stager.fence()
 
     def wait(self) -> None:
-        """Wait for every save so far, and raise any failure that nobody has seen."""
+        """Wait for every save and export so far, and raise any failure that nobody has seen."""
         self._check_open()
         self._saver.join()
+        self._saver.exports.join()
         self._saver.raise_unobserved()
+        self._saver.exports.raise_unreported()
 
     def remove(self, name: str) -> None:
         """Delete the checkpoint of that name, unless it is pinned, once the saves in flight have
@@ -205,7 +210,9 @@ class Client:
             missed_save = self.ranks.size > 1 and self._link.leave()
         self._stager.close()  # While the daemon hears of it, or it would keep the buffers.
         self._release()
+        self._saver.exports.join()
         self._saver.raise_unobserved()
+        self._saver.exports.raise_unreported()
         if missed_save:
             raise SaveError(
                 f"Other ranks made a save that rank {self.ranks.rank} never did, so it failed. "

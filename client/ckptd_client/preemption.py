@@ -1,16 +1,21 @@
 """Saving one last time when the job is told to end."""
 
+import os
 import signal
+import threading
 from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from ckptd.catalog.listing import Checkpoint
 from ckptd_client.client import Client
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+# The handlers from before the `with` block, while this process is in one.
+_displaced: dict[signal.Signals, Any] = {}
 
 
 class Preemption:
@@ -25,18 +30,21 @@ class Preemption:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._is_signalled = False
-        self._handlers: list[Any] = []
+        self._caught = 0
         # A group of its own, on the CPU, so that asking never waits for a GPU.
         self._group = client.ranks.new_cpu_group()
 
     def __enter__(self) -> Self:
-        self._handlers = [signal.signal(number, self._note) for number in _SIGNALS]
+        for number in _SIGNALS:
+            earlier = signal.signal(number, self._note)
+            _displaced[number] = signal.SIG_DFL if earlier is None else earlier
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for number, handler in zip(_SIGNALS, self._handlers, strict=True):
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        while _displaced:
+            signal.signal(*_displaced.popitem())
+        if self._caught and kind is None:  # It came too late for a save, and is still meant.
+            signal.raise_signal(self._caught)
 
     def save_if_signalled(
         self, step: int, state: Mapping[str, Any], **options: Any
@@ -44,13 +52,40 @@ class Preemption:
         """Call this on every rank after each step. Once any rank has had a signal, all save that
         same step, wait for the commit, and get the checkpoint. `options` go to `save_async`.
         """
-        anyone = torch.tensor(int(self._is_signalled), device="cpu")
+        anyone = torch.tensor(self._caught, device="cpu")
         if self._group:
             dist.all_reduce(anyone, group=self._group)
         if not anyone:
             return None
-        self._is_signalled = False
-        return self._client.save_async(step, state, **options).result()
+        try:
+            return self._client.save_async(step, state, **options).result()
+        finally:
+            self._caught = 0
 
-    def _note(self, *_: object) -> None:
-        self._is_signalled = True
+    def _note(self, number: int, _: object) -> None:
+        self._caught = number
+
+
+def _screen_sigterm() -> None:
+    """Whether this process is a loader's worker is known only by the time that a signal comes."""
+
+    def screen() -> None:
+        while sender := signal.sigwaitinfo([signal.SIGTERM]):
+            if get_worker_info() is None:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+                signal.raise_signal(signal.SIGTERM)
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            elif sender.si_pid == os.getppid():  # That is how torch ends its workers.
+                os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=screen, name="ckptd-sigterm", daemon=True).start()
+
+
+def _after_fork() -> None:
+    if _displaced:
+        signal.signal(signal.SIGTERM, _displaced[signal.SIGTERM])
+        _screen_sigterm()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -57,7 +57,7 @@ class Foreign(Source):
         # DCP keeps only leaves, under keys that it has made strings of.
         self.is_flattened = False
         self._items: dict[str, Any] = {}
-        self._is_one_model = False
+        self.is_one_model = False
         self._trees: dict[str, Node] = {}
         self._tensors: dict[Key, torch.Tensor] = {}
         self._shards: dict[str, Shard] = {}
@@ -65,7 +65,7 @@ class Foreign(Source):
         self._lock = threading.Lock()
 
     def add_model(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._is_one_model = True
+        self.is_one_model = True
         self.add_state({MODEL: tensors})
 
     def add_state(self, state: Mapping[Any, Any]) -> None:
@@ -80,7 +80,7 @@ class Foreign(Source):
         """Offer a lone state dict under the name that a load asks for, before it is read."""
         if item in self._items:
             return
-        if self._is_one_model:
+        if self.is_one_model:
             weights = self._items.pop(MODEL)
         else:
             bare = self._items.get(BARE, {})

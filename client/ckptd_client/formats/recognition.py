@@ -1,12 +1,13 @@
 """Telling what a path holds from its contents, and opening it."""
 
 import logging
+import os
 import posixpath
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.catalog.listing import Entry, entries, inspect
+from ckptd.catalog.listing import Checkpoint, Entry, entries, find_again, inspect
 from ckptd.catalog.reader import Reader
 from ckptd.catalog.source import Source
 from ckptd.errors import CorruptError, NotFoundError
@@ -47,8 +48,11 @@ class Other(NamedTuple):
 Found = Entry | Other
 
 
-def find_all(storage: Storage) -> list[Found]:
+def find_all(path: str | os.PathLike[str]) -> list[Found]:
     """The checkpoint at a path, or else those under it, oldest first. Never none."""
+    if isinstance(path, Checkpoint) and path.id:
+        return [find_again(path)]
+    storage = Storage(path)
     root = storage.root
     if storage.is_file(""):
         return [Other(root, _step_in(root.stem) or _step_in(root.parent.name), None)]
@@ -68,10 +72,11 @@ def find_all(storage: Storage) -> list[Found]:
         holds = f"holds only {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}"
         raise NotFoundError(
             f"{root} is not a checkpoint and holds none: it "
-            f"{holds if shown else 'is empty, or does not exist'}. Pass a ckptd checkpoint or root, "
-            "a Hugging Face, PEFT or DCP folder, or a safetensors or torch.save file."
+            f"{holds if shown else 'is empty, or does not exist'}. Pass a ckptd checkpoint or "
+            "root, a Hugging Face, PEFT or DCP folder, or a safetensors or torch.save file."
         )
-    return sorted(steps, key=lambda other: other.step)
+    steps.sort(key=lambda other: other.step)
+    return [*steps]
 
 
 def open_found(found: Found, *, quietly: bool = False) -> Source:
@@ -84,8 +89,14 @@ def open_found(found: Found, *, quietly: bool = False) -> Source:
     return source
 
 
-def open_latest(storage: Storage) -> Source:
-    return open_found(find_all(storage)[-1])
+def open_latest(path: str | os.PathLike[str]) -> Source:
+    return open_found(find_all(path)[-1])
+
+
+def holds_weights(names: list[str]) -> bool:
+    return any(
+        METADATA.fullmatch(n) or n.endswith(".safetensors") or n in _MODEL_FILES for n in names
+    )
 
 
 def companions_in(storage: Storage, folder: str, prefix: str = "") -> dict[str, str]:
@@ -110,9 +121,7 @@ def _weights_in(storage: Storage, top: str) -> str | None:
         # In an unfinished or damaged checkpoint of ours, the shards are all that is left.
         if inner and any("-part-" in name for name in names):
             return None
-        if any(
-            METADATA.fullmatch(n) or n.endswith(".safetensors") or n in _MODEL_FILES for n in names
-        ):
+        if holds_weights(names):
             return inner
     return None
 

@@ -18,13 +18,12 @@ from ckptd.format.image import METADATA, SHARDING
 from ckptd.format.index import Count, Counts
 from ckptd_client.formats.foreign import MODEL, Chunk, Foreign, Place
 from ckptd_client.state.codecs import TORCH_DTYPES
-from ckptd_client.state.notes import CONFIG, parse_config
+from ckptd_client.state.notes import CONFIG, EMBEDDING, parse_config
 
 _MAX_HEADER_BYTES = 100_000_000
 # Several of our dtypes are stored as U8, and the first is the one that it means.
 _BY_CODE = {dtype.safetensors: name for name, dtype in reversed(DTYPES.items())}
 _NUMBERED = re.compile(r"(?:shard-(\d+)-)?.*-(\d+)-of-(\d+)\.\w+")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|shared)\.weight$")
 
 
 class _Entry(msgspec.Struct):
@@ -142,7 +141,7 @@ def _read_header(
 def _check_against_config(source: Foreign, tensors: dict[str, torch.Tensor]) -> None:
     """The files of the last ranks can be missing without leaving a gap."""
     words = parse_config(source, CONFIG).get("vocab_size") if CONFIG in source.files else None
-    rows = [len(t) for name, t in tensors.items() if t.ndim and _EMBEDDING.search(name)]
+    rows = [len(t) for name, t in tensors.items() if t.ndim and EMBEDDING.search(name)]
     if isinstance(words, int) and rows and max(rows) < words:
         raise CorruptError(
             f"{source.path} is missing shards: its embedding has {max(rows)} rows, and its config "

@@ -46,6 +46,7 @@ class Link:
         self._outbox: deque[Outgoing] = deque()
         self._saves: dict[int, Handover] = {}
         self._next_counter = 0
+        self._sent_files: dict[str, bytes] = {}
         self._question: protocol.Message | None = None
         self._answer: protocol.Message | None = None
         self._expected: type = protocol.Welcome
@@ -161,15 +162,25 @@ class Link:
         while self._outbox and self._socket:
             message, fd = self._outbox[0]
             try:
-                protocol.send(self._socket, message, () if fd is None else (fd,))
+                protocol.send(self._socket, self._abridged(message), () if fd is None else (fd,))
             except OSError as error:
                 # The socket is full or broken, or descriptors are short. The thread tries again.
                 if not isinstance(error, BlockingIOError):
                     self._trouble = f"sending to it failed: {error}"
                 return
             self._outbox.popleft()
-            if isinstance(message, protocol.Seal) and message.counter in self._saves:
-                self._saves[message.counter].sent.set()
+            if isinstance(message, protocol.Seal):
+                self._sent_files = message.attachments
+                if message.counter in self._saves:
+                    self._saves[message.counter].sent.set()
+
+    def _abridged(self, message: protocol.Message) -> protocol.Message:
+        """A tokenizer's files are megabytes, and the same at every save."""
+        if not isinstance(message, protocol.Seal):
+            return message
+        files = message.attachments
+        new = {path: data for path, data in files.items() if self._sent_files.get(path) is not data}
+        return msgspec.structs.replace(message, attachments=new, repeats=list(files.keys() - new))
 
     def _run(self) -> None:
         try:
@@ -264,6 +275,7 @@ class Link:
             self._socket.close()
         self._socket = None
         self._outbox.clear()
+        self._sent_files = {}
         if not isinstance(self._answer, protocol.Refused):
             self._trouble = "it exited"
         for save in self._saves.values():

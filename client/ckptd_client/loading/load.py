@@ -62,7 +62,7 @@ def load(
         rename: Maps each saved dotted key to the one that is wanted.
     """
     ranks = Ranks(group, distributed)
-    found = ranks.first(lambda: find_all(Storage(path))[-1])
+    found = ranks.first(lambda: find_all(path)[-1])
     return load_entry(found, state, Options(ranks, strict, rename))
 
 

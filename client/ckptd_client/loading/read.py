@@ -9,7 +9,6 @@ from ckptd.errors import CheckpointError, MismatchError, NotFoundError
 from ckptd.format import tree
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
-from ckptd.storage import Storage
 from ckptd_client.formats.recognition import open_latest
 from ckptd_client.loading.fill import run_fills
 from ckptd_client.loading.load import warn_of_notes
@@ -34,7 +33,7 @@ def read(
     Without, it is that of all ranks together, and a MismatchError if they differ. `items` names
     the only ones to read. `path` may be in any format that `load` takes.
     """
-    return read_source(open_latest(Storage(path)), rank, items)
+    return read_source(open_latest(path), rank, items)
 
 
 def item_names(reader: Source) -> list[str]:

@@ -27,6 +27,7 @@ class Flight:
     def __init__(self, link: Link, rank: int, signals: HeldSignals, start: float) -> None:
         self.start = start
         self.returned = threading.Event()
+        self.id = link.next_id
         self.handover: Handover = link.open_save()
         # Stands in for Thread.join, which takes a live thread for dead if it is interrupted.
         self.landed = threading.Event()
@@ -95,7 +96,8 @@ class Flight:
             for warning in result.warnings:
                 warn(warning)
             self._log_figures()
-            self.save.set_result(Checkpoint(root / result.folder, self.save.step, result.metrics))
+            path = root / result.folder
+            self.save.set_result(Checkpoint(path, self.save.step, result.metrics, self.id))
         elif result:
             _log.error("%s", failure := self._failure(result))
             self.save.set_exception(failure)

@@ -6,7 +6,7 @@ from concurrent import futures
 from pathlib import Path
 
 from ckptd.catalog.listing import entries
-from ckptd.catalog.pruning import remove
+from ckptd.catalog.pruning import is_pinned, remove
 from ckptd.errors import CheckpointError
 from ckptd.format.names import SaveId
 from ckptd.storage import Storage
@@ -14,31 +14,38 @@ from ckptd.storage import Storage
 _log = logging.getLogger("ckptd")
 
 
-def remove_after(
-    root: Path, name: str, earlier: list[futures.Future[bool]], next_save: SaveId
-) -> futures.Future[bool]:
-    """Each of `earlier` says whether a save committed. No save from `next_save` on is touched."""
-    done: futures.Future[bool] = futures.Future()
+class Removal:
+    def __init__(
+        self, root: Path, name: str, earlier: list[futures.Future[bool]], next_save: SaveId
+    ) -> None:
+        """Each of `earlier` says whether a save committed. None from `next_save` on is touched."""
+        self.name = name
+        self.done: futures.Future[bool] = futures.Future()
+        # Set if a later save takes the name, and so moves the one that is meant aside.
+        self.is_displaced = False
+        self._storage = Storage(root)
+        self._next_save = next_save
+        threading.Thread(target=self._run, args=[earlier], name="ckptd-remove", daemon=False).start()
 
-    def run() -> None:
+    def _run(self, earlier: list[futures.Future[bool]]) -> None:
+        path = self._storage.root / self.name
         try:
-            if all(committed.result() for committed in earlier):
-                _remove(Storage(root), name, next_save)
-            else:
-                _log.warning("%s is kept, since a save before its removal failed.", root / name)
+            if not all(committed.result() for committed in earlier):
+                _log.warning("%s is kept, since a save before its removal failed.", path)
+            elif not self._remove():
+                _log.warning("%s was not removed: it is pinned, or is no checkpoint.", path)
         except (OSError, CheckpointError) as error:
-            _log.error("Could not remove %s: %s", root / name, error)
+            _log.error("Could not remove %s: %s", path, error)
         finally:
-            done.set_result(True)
+            self.done.set_result(True)
 
-    threading.Thread(target=run, name="ckptd-remove", daemon=False).start()
-    return done
-
-
-def _remove(storage: Storage, name: str, next_save: SaveId) -> None:
-    for entry in reversed(entries(storage)):
-        # By now a later save may have taken the name, and moved this one aside.
-        is_named = entry.path.name in (name, f"{name}.{entry.id}")
-        if entry.id and is_named and not (entry.id.run == next_save.run and entry.id >= next_save):
-            remove(storage, entry.path.name, entry.id)
-            return
+    def _remove(self) -> bool:
+        for entry in reversed(entries(self._storage)):
+            folder, later = entry.path.name, self._next_save
+            is_named = folder == self.name or (
+                self.is_displaced and folder == f"{self.name}.{entry.id}"
+            )
+            if entry.id and is_named and not (entry.id.run == later.run and entry.id >= later):
+                remove(self._storage, folder, entry.id)
+                return not is_pinned(self._storage, folder)
+        return self.is_displaced  # Then it has been overwritten.

@@ -1,9 +1,12 @@
 """Checking the arguments of a save, before any of it is staged."""
 
 import operator
+import os
 import time
+from pathlib import Path
+from ckptd.storage import Storage
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptd.errors import SaveError
 from ckptd.format.index import Request
@@ -21,9 +24,28 @@ from ckptd.format.names import (
 MAX_VALUE_BYTES = 1 << 30
 
 
-def make_request(
-    step: Any, metrics: Mapping[str, Any] | None, name: str | None, overwrite: bool
-) -> Request:
+class Call(NamedTuple):
+    """The arguments of `save_async`, as yet unchecked."""
+
+    step: Any
+    state: Mapping[str, Any]
+    metrics: Mapping[str, Any] | None
+    files: Mapping[str, bytes] | None
+    name: str | None
+    overwrite: bool
+    export_hf: Any
+
+
+def export_destination(call: Call) -> Path | None:
+    if call.export_hf is None:
+        return None
+    if not (isinstance(call.export_hf, str | os.PathLike) and os.fspath(call.export_hf)):
+        raise SaveError(f"export_hf must be the path of a folder, not {call.export_hf!r:.60}.")
+    return Storage(call.export_hf).root
+
+
+def make_request(call: Call) -> Request:
+    step, _, metrics, _, name, overwrite, _ = call
     if not hasattr(step, "__index__") or not 0 <= (step := operator.index(step)) < 2**63:
         raise SaveError(
             f"step must be an integer from 0 up, as in save_async(100, state), not {step!r:.60}."

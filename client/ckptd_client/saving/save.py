@@ -1,6 +1,7 @@
 """The future that `save_async` returns."""
 
 from concurrent.futures import Future
+from pathlib import Path
 
 from ckptd.catalog.listing import Checkpoint
 
@@ -21,6 +22,8 @@ class Save(Future[Checkpoint]):
         self.staged_seconds: float | None = None
         self.durable_seconds: float | None = None
         self.staged: Future[None] = Future()
+        # With `export_hf`, on rank 0: resolves to the folder, once that is complete.
+        self.exported: Future[Path] | None = None
         # Whether the caller has been told how it ended.
         self.observed = False
         self.set_running_or_notify_cancel()

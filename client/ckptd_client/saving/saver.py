@@ -14,8 +14,10 @@ from ckptd.errors import SaveError
 from ckptd_client.link.link import Link
 from ckptd_client.ranks import Ranks
 from ckptd_client.saving.flight import EndedError, Flight
-from ckptd_client.saving.removal import remove_after
-from ckptd_client.saving.request import check_contents, make_attachments, make_request
+from ckptd_client.saving.removal import Removal
+from ckptd_client.saving.export import Exports
+from ckptd_client.state.companions import companions
+from ckptd_client.saving.request import Call, export_destination, check_contents, make_attachments, make_request
 from ckptd_client.saving.save import Save
 from ckptd_client.saving.signals import HeldSignals
 from ckptd_client.staging.snapshot import Staged
@@ -52,7 +54,8 @@ class Saver:
         self._overlap = overlap
         self._flights: list[Flight] = []
         self._last_committed: list[futures.Future[bool]] = []
-        self._removals: list[futures.Future[bool]] = []
+        self._removals: list[Removal] = []
+        self.exports = Exports(root)
         self._busy = threading.Lock()
         self._warned: set[str] = set()
 
@@ -60,19 +63,13 @@ class Saver:
         self.join()  # Or their buffers would be allocated a second time.
         with self._turn() as signals:
             flat = flatten(state, self._ranks, self._overlap)
+            if self._ranks.rank == 0:
+                companions(state)
             self._stager.begin(self._stager.plan(flat), flat, _Rehearsal(self._link, signals))
             self._stager.finish()
 
     @collector_paused()
-    def save(
-        self,
-        step: int,
-        state: Mapping[str, Any],
-        metrics: Mapping[str, Any] | None,
-        files: Mapping[str, bytes] | None,
-        name: str | None,
-        overwrite: bool,
-    ) -> Save:
+    def save(self, call: Call) -> Save:
         start = time.monotonic()
         with self._turn() as signals:
             # Even a refused save takes its number, so that all ranks go on counting alike.
@@ -80,14 +77,21 @@ class Saver:
             self._last_committed = [flight.committed]
             counter, has_more = flight.handover.counter, False
             try:
-                request = make_request(step, metrics, name, overwrite)
-                attachments = make_attachments(files)
-                flat = flatten(state, self._ranks, self._overlap)
+                request, export_to = make_request(call), export_destination(call)
+                attachments = make_attachments(call.files)
+                flat = flatten(call.state, self._ranks, self._overlap)
+                if self._ranks.rank == 0:
+                    attachments = companions(call.state) | attachments
+                else:
+                    export_to = None
+                for removal in self._removals:
+                    removal.is_displaced |= removal.name == request.name
                 check_contents(flat.items, attachments)
                 plan = self._stager.plan(flat)
                 seal = protocol.Seal(
                     counter, len(plan.parts), request, flat.items, plan.divisions, attachments
                 )
+                seal.hold = export_to is not None
                 has_more = self._stager.begin(plan, flat, flight)
                 if not has_more:
                     self._link.conclude(flight.handover, seal)
@@ -106,6 +110,8 @@ class Saver:
                 self._warn_once,
             )
             self._flights.append(flight)
+            if export_to:
+                self.exports.begin(flight.save, flight.id, export_to, request.overwrite)
             try:
                 if not has_more:
                     _await(flight.save.staged, signals)
@@ -119,12 +125,12 @@ class Saver:
 
     def remove(self, name: str) -> None:
         in_flight = [flight.committed for flight in self._flights if not flight.save.observed]
-        self._removals = [removal for removal in self._removals if not removal.done()]
-        earlier = [*in_flight, *self._last_committed, *self._removals]
-        self._removals.append(remove_after(self._root, name, earlier, self._link.next_id))
+        self._removals = [removal for removal in self._removals if not removal.done.done()]
+        earlier = [*in_flight, *self._last_committed, *(each.done for each in self._removals)]
+        self._removals.append(Removal(self._root, name, earlier, self._link.next_id))
 
     def join(self) -> None:
-        futures.wait(self._removals)
+        futures.wait([removal.done for removal in self._removals])
         flights = list(self._flights)
         if any(flight.thread is threading.current_thread() for flight in flights):
             futures.wait([flight.save for flight in flights])  # A done-callback is waiting.

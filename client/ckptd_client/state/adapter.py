@@ -12,14 +12,12 @@ from torch import nn
 
 from ckptd_client.state.codecs import dtype_name
 from ckptd_client.state.modules import survey, unwrapped
-from ckptd_client.state.notes import Notes, Sample
+from ckptd_client.state.notes import SCALING, Notes, Sample
 from ckptd_client.state.tensors import UnsupportedError, localize
 
 _SAMPLED_TENSORS = 64
 _SAMPLED_VALUES = 4
 _PEFT_PREFIX = "base_model.model."
-# What decides how an adapter's tensors act on its base.
-_SCALING = ("peft_type", "r", "lora_alpha", "use_rslora", "alpha_pattern", "use_dora")
 
 
 class Adapter(nn.Module):
@@ -86,7 +84,7 @@ def describe(model: Any, state: dict[str, Any] | None = None) -> Description:
 def objection(model: Any, config: dict[str, Any], notes: Notes) -> str | None:
     """Why an adapter that was saved with this config and these notes does not fit the model."""
     ours = describe(model).config
-    for name in _SCALING:
+    for name in SCALING:
         if name in config and ours.get(name) != config[name]:
             return f"its {name} is {ours.get(name)!r} here, and {config[name]!r} as saved"
     saved, state = config.get("base_model_name_or_path"), _state_of(model)

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from typing import Any
 
 import msgspec
@@ -13,6 +14,10 @@ from ckptd.format.names import item_folder
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 NOTES = "ckptd.json"
+# The settings that decide how an adapter's tensors act on its base.
+SCALING = ("peft_type", "r", "lora_alpha", "use_rslora", "alpha_pattern", "use_dora")
+# The usual names of a table of token embeddings.
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|tok_embeddings)\.weight$")
 
 
 class Sample(msgspec.Struct):

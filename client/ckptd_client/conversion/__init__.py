@@ -1,0 +1,1 @@
+"""Converting, averaging and comparing checkpoints, a few megabytes at a time."""
