@@ -4,7 +4,6 @@ python benchmarks/soak.py --saves 10000
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile

@@ -1,12 +1,8 @@
 """The ckpt command, run as people and scripts run it."""
 
-import json
 import math
-import os
 import random
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,19 +14,10 @@ from ckptd.catalog.verify import verify
 from ckptd.format.names import SaveId
 from ckptd.storage import Storage
 from ckptd_client import Client, checkpoints
+from support.commands import ckpt
 from support.daemons import wait_until
 from support.simulation import hand_over
 from support.states import flip, save
-
-
-def ckpt(*arguments, code=0):
-    command = [sys.executable, "-X", "importtime", "-m", "ckptd_cli", *map(str, arguments)]
-    wide = {**os.environ, "COLUMNS": "200"}
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60, env=wide)
-    assert result.returncode == code, result.stdout + result.stderr[-2000:]
-    assert " torch\n" not in result.stderr
-    assert "Traceback" not in result.stderr
-    return json.loads(result.stdout) if "--json" in arguments else result.stdout + result.stderr
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from ckptd.catalog.pruning import set_pinned
 from ckptd.format.retention import Candidate, Policy, reasons_to_keep
 from ckptd.storage import Storage
 from ckptd_client import Best, Client, NotFoundError, SaveError, checkpoints, follow, read
+from support.daemons import wait_until
 from support.states import save
 from support.worlds import run_ranks
 

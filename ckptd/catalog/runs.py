@@ -39,7 +39,7 @@ def claim_run(storage: Storage) -> Run:
             "Commits need hard links and folder renames, which bucket mounts lack. Use a local or "
             "network filesystem."
             if error.errno in _UNSUPPORTED
-            else "Choose a folder that you can write to, and read all of. To read only, use load(path, state)."
+            else "Choose one that you can write to and read all of, or only read with load()."
         )
         raise SaveError(f"Cannot save under {storage.root}: {error}. {advice}") from error
 

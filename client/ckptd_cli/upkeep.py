@@ -76,6 +76,9 @@ def recover(root: Root, as_json: AsJson = False) -> None:
         output.print_json({"committed": committed, "unfinished": unfinished})
         return
     lines = [f"Committed {path}" for path in committed]
-    lines += [f"Save {save_id} is unfinished, and was left unless its deadline had passed" for save_id in unfinished]
+    lines += [
+        f"Save {save_id} is unfinished, and was left unless its deadline had passed"
+        for save_id in unfinished
+    ]
     for line in lines or ["Nothing to recover."]:
         output.say(line)

@@ -17,7 +17,7 @@ from ckptd.storage import Storage
 from ckptd_client.formats.standins import origin_of, stand_in
 from ckptd_client.ranks import Ranks
 from ckptd_client.state.codecs import dtype_name
-from ckptd_client.state.flatten import flatten
+from ckptd_client.state.flatten import Flat, flatten
 
 # The item that a model's own files are taken for.
 MODEL = "model"
@@ -70,7 +70,7 @@ class Foreign(Source):
 
     def add_state(self, state: Mapping[Any, Any]) -> None:
         for name, value in state.items():
-            if isinstance(value, Later | dict | list | tuple):
+            if _is_item(value):
                 self._items[str(name)] = value
             else:
                 self._items.setdefault(BARE, {})[str(name)] = value
@@ -117,7 +117,7 @@ class Foreign(Source):
             value = self._items[item]
             value = value.make() if isinstance(value, Later) else value
             try:
-                flat = flatten({item: value} if item else value, Ranks(distributed=False), False)
+                flat = _flatten({item: value} if item else value)
             except SaveError as error:
                 cause = str(error).removeprefix("Cannot save ")
                 raise CheckpointError(f"{self.path} has what ckptd cannot read: {cause}") from None
@@ -150,3 +150,17 @@ class Foreign(Source):
         if data is None:
             raise CorruptError(f"{self.storage.root / self.files[path]} is missing")
         return data
+
+
+def _flatten(state: Mapping[str, Any]) -> Flat:
+    return flatten(state, Ranks(distributed=False), overlap=False)
+
+
+def _is_item(value: Any) -> bool:
+    """As a save decides it. What it would refuse is an item too, to fail only if it is wanted."""
+    if isinstance(value, Later | dict | torch.Tensor):
+        return not isinstance(value, torch.Tensor)
+    try:
+        return BARE not in _flatten({"value": value}).items
+    except SaveError:
+        return True

@@ -49,13 +49,13 @@ class Matcher:
     def match_state(self, state: MutableMapping[str, Any], saved: Saved) -> Finish:
         has_bare_tensors = any(isinstance(undeclared(v), TENSORS) for v in state.values())
         finish = self._container(state, saved, (), report_unwanted=has_bare_tensors)
-        for matches in self._later:
-            while matches:  # Emptied, so that no cycle keeps replaced tensors alive.
-                matches.pop(0)()
         for key, live in self._absent:
             if not self._targets.is_filled(live):
                 self._targets.report("missing", key)
         self._absent.clear()
+        for matches in self._later:
+            while matches:  # Emptied, so that no cycle keeps replaced tensors alive.
+                matches.pop(0)()
         return lambda: [finish(), *(self._last.pop()() for _ in range(len(self._last)))]
 
     def _match(

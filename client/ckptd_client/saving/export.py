@@ -37,10 +37,12 @@ class Exports:
         def run() -> None:
             try:
                 with holding(Storage(self._root), save_id):
-                    futures.wait([save, *earlier])
+                    futures.wait(earlier)
                     # Asking the Save itself would count as the user having seen its failure.
                     if futures.Future.exception(save):
-                        raise _NoCommitError(f"Step {save.step} did not commit, so was not exported.")
+                        raise _NoCommitError(
+                            f"Step {save.step} did not commit, so was not exported."
+                        )
                     self._export(save, save_id, dest, overwrite)
             except _NoCommitError as error:
                 exported.set_exception(error)

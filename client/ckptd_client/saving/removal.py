@@ -25,7 +25,9 @@ class Removal:
         self.is_displaced = False
         self._storage = Storage(root)
         self._next_save = next_save
-        threading.Thread(target=self._run, args=[earlier], name="ckptd-remove", daemon=False).start()
+        threading.Thread(
+            target=self._run, args=[earlier], name="ckptd-remove", daemon=False
+        ).start()
 
     def _run(self, earlier: list[futures.Future[bool]]) -> None:
         path = self._storage.root / self.name

@@ -3,9 +3,8 @@
 import operator
 import os
 import time
-from pathlib import Path
-from ckptd.storage import Storage
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptd.errors import SaveError
@@ -19,6 +18,7 @@ from ckptd.format.names import (
     item_folder,
     step_name,
 )
+from ckptd.storage import Storage
 
 # Values and files travel in one message, and are held in memory by the daemon.
 MAX_VALUE_BYTES = 1 << 30

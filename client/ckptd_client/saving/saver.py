@@ -13,16 +13,22 @@ from ckptd import protocol
 from ckptd.errors import SaveError
 from ckptd_client.link.link import Link
 from ckptd_client.ranks import Ranks
+from ckptd_client.saving.export import Exports
 from ckptd_client.saving.flight import EndedError, Flight
 from ckptd_client.saving.removal import Removal
-from ckptd_client.saving.export import Exports
-from ckptd_client.state.companions import companions
-from ckptd_client.saving.request import Call, export_destination, check_contents, make_attachments, make_request
+from ckptd_client.saving.request import (
+    Call,
+    check_contents,
+    export_destination,
+    make_attachments,
+    make_request,
+)
 from ckptd_client.saving.save import Save
 from ckptd_client.saving.signals import HeldSignals
 from ckptd_client.staging.snapshot import Staged
 from ckptd_client.staging.stager import Stager
 from ckptd_client.state.collector import collector_paused
+from ckptd_client.state.companions import companions
 from ckptd_client.state.flatten import flatten
 
 _log = logging.getLogger("ckptd")
