@@ -29,7 +29,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from ckptd_client import Client, average, convert
-from measure import in_ms, machine, print_table, release_memory, warm_pages
+from measure import in_ms, keep_heap, machine, print_table, release_memory, warm_pages
 from restore import evict, peak_resident_bytes
 
 RANKS, STEPS, WIDTH = 4, 4, 2048
@@ -77,10 +77,11 @@ class Bench:
     def load_and_sum(self, out: Path) -> None:
         loaded = {name: torch.empty(shape, dtype=self.dtype) for name, shape in self.shapes.items()}
         sums = {name: torch.zeros(shape) for name, shape in self.shapes.items()}
+        wide = torch.empty(max(tensor.numel() for tensor in loaded.values()))
         for step in range(self.steps):
             dcp.load({"model": loaded}, checkpoint_id=self.root / "dcp" / f"step_{step}")
             for name, tensor in loaded.items():
-                sums[name].add_(tensor)
+                sums[name].add_(wide[: tensor.numel()].view(tensor.shape).copy_(tensor))
         for name, tensor in loaded.items():
             tensor.copy_(sums[name].div_(self.steps))
         save_file(loaded, out / "model.safetensors")
@@ -117,7 +118,7 @@ class Bench:
         os.sync()
         evict(self.root)
         release_memory()
-        warm_pages(4 * self.nbytes)
+        warm_pages(8 * self.nbytes)
         return self.run(task, name)
 
     def extra_memory(self, task: str, name: str) -> int:
@@ -143,6 +144,7 @@ def main() -> None:
     parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
     arguments = parser.parse_args()
     quiet()
+    keep_heap()
     arguments.dir.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
     rows = []

@@ -27,6 +27,7 @@ _THREADS = 4
 _MOST_MEMORY_THREADS = 8
 _MANY_SLABS = 64
 _RUN_BYTES = 8 << 20
+_ADDED_ELEMENTS = 1 << 18
 
 # Threads that each make many tiny calls spend their time passing the GIL around.
 _one_at_a_time = threading.Lock()
@@ -168,4 +169,6 @@ def _copy(slabs: list[_Slab], memory: memoryview, origin: int) -> None:
             if weight is None:
                 target.copy_(values)
             else:
-                target.add_(values, alpha=weight)
+                # torch widens the values into a temporary, which had better stay in the cache.
+                for cut in split(Box.whole(target.shape), _ADDED_ELEMENTS):
+                    view_of(target, cut).add_(view_of(values, cut), alpha=weight)
