@@ -20,7 +20,8 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/python benchmarks/stall.py
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml tests/frameworks.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps --requirement tests/frameworks.txt
 	touch $@

@@ -167,7 +167,7 @@ def test_one_checkpoint_that_cannot_be_deleted_keeps_no_other(root, caplog):
         for step in (2, 3):
             client.save_async(step, {"x": 1})
     assert [checkpoint.step for checkpoint in checkpoints(root)] == [1, 3]
-    assert f"{stuck} could not be removed" in caplog.text
+    assert f"{stuck.name} could not be removed" in caplog.text
     assert not list((root / ".ckptd" / "saves").iterdir())
 
 

@@ -45,7 +45,7 @@ def prune(storage: Storage, verdicts: list[Verdict]) -> None:
             if entry.id and not reasons:
                 remove(storage, entry.path.name, entry.id)
         except OSError as error:
-            failures.append(f"{entry.path} could not be removed: {error.strerror or error}")
+            failures.append(f"{entry.path.name} could not be removed: {error.strerror or error}")
     if failures:
         raise CheckpointError("; ".join(failures[:5]))
 

@@ -89,6 +89,8 @@ class Session:
         self._turn_lock = asyncio.Lock()
 
     async def run(self) -> None:
+        # A trainer may rename the root on hearing of a commit, before every node has seen it.
+        self._anchored = await asyncio.to_thread(self._storage.anchored)
         cgroups = await asyncio.to_thread(host.membership, self._channel.pid)
         try:
             while not self._left:
@@ -134,7 +136,7 @@ class Session:
         if self._open is None:
             self._counter = counter
             save = self._next_save()
-            watcher = self._node.watcher(save, self._hello)
+            watcher = self._node.watcher(SaveFolder(self._anchored, save.id), self._hello)
             job = Job(save, self._hello, watcher, self._node.workers, self._channel.send)
             self._node.jobs.add(job)
             self._latest.append(job)
@@ -207,6 +209,8 @@ class Session:
         try:
             if self._hello.world_size > 1:
                 missed = await asyncio.to_thread(self._next_save().forgo, reason)
+        except FileNotFoundError:
+            pass  # The root has gone, and no other rank can save there either.
         except (OSError, CheckpointError) as error:
             logging.warning("could not record that %s: %s", reason, error)
         self._channel.send(protocol.Left(missed))

@@ -11,6 +11,8 @@ RANKS = "ranks"
 TOMBSTONE = ".removed"
 # An empty file that keeps its checkpoint from being deleted.
 PIN = ".pinned"
+# PEFT looks for an adapter's tensors here and nowhere else.
+ADAPTER_SHARD = "adapter_model.safetensors"
 # The item that holds a state's top-level tensors and values.
 BARE = ""
 MAX_NAME_BYTES = 200
@@ -83,7 +85,7 @@ def is_name(name: str) -> bool:
 
 
 def is_shard_path(path: str) -> bool:
-    return bool(_SHARD.fullmatch(path)) and _is_free_path(path)
+    return path == ADAPTER_SHARD or (bool(_SHARD.fullmatch(path)) and _is_free_path(path))
 
 
 def is_attachment_path(path: str) -> bool:

@@ -1,5 +1,6 @@
 """A root on a local or shared filesystem."""
 
+import copy
 import errno
 import mmap
 import os
@@ -7,6 +8,7 @@ import re
 import secrets
 import shutil
 import stat
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,6 +35,14 @@ class Storage:
             )
         self.root = Path(root).expanduser().absolute()
         self._umask = umask
+
+    def anchored(self) -> "Storage":
+        """The same folder, even after it has been renamed."""
+        fd = os.open(self.root, os.O_PATH | os.O_DIRECTORY)
+        storage = copy.copy(self)
+        storage.root = Path(f"/proc/self/fd/{fd}")
+        weakref.finalize(storage, os.close, fd)
+        return storage
 
     def names(self, folder: str) -> list[str]:
         """The entries of a folder. One that does not exist has none."""

@@ -91,7 +91,7 @@ class Client:
         umask = os.umask(0o077)
         os.umask(umask)
         self._storage = Storage(root, umask)
-        run = ranks.first(lambda: claim_run(self._storage))
+        run = self._run = ranks.first(lambda: claim_run(self._storage))
         links: list[Link] = []
 
         def connect() -> str:
@@ -108,8 +108,8 @@ class Client:
         self._link = links[0]
         available = host.available_bytes(host.membership()) + self._link.welcome.kept_bytes
         budget = max_host_bytes or max(available // 2 // neighbours, _SMALLEST_HOST_BYTES)
-        self._pool = Pool(int(budget), self._link.forget)
-        self._stager = Stager(ranks.rank, self._pool, max_device_bytes, overlap)
+        self._stager = self._open_stager(int(budget), max_device_bytes, overlap)
+        self._stager.pool.on_drop.append(self._link.forget)
         self._saver = Saver(self.root, ranks, self._link, self._stager, overlap)
         self._unclosed = weakref.finalize(
             self, _release_later, self._pid, self._saver, self._link, self._stager
@@ -208,7 +208,7 @@ class Client:
         missed_save = False
         with suppress(SaveError):  # A daemon that is gone by now has nothing of ours to lose.
             missed_save = self.ranks.size > 1 and self._link.leave()
-        self._stager.close()  # While the daemon hears of it, or it would keep the buffers.
+        self._link.say_goodbye()
         self._release()
         self._saver.exports.join()
         self._saver.raise_unobserved()
@@ -234,6 +234,9 @@ class Client:
             self._release()
             self._saver.join()
 
+    def _open_stager(self, budget: int, max_device_bytes: int | None, overlap: bool) -> Stager:
+        return Stager(self.ranks.rank, Pool(budget), max_device_bytes, overlap)
+
     def _hello(self, run: Run, umask: int) -> protocol.Hello:
         return protocol.Hello(
             version=protocol.VERSION,
@@ -256,7 +259,7 @@ class Client:
         self.ranks.each(self._link.settle)
         with closing(Inheritance(partial(recall, self._link.address, self.root))) as inheritance:
             yield Options(self.ranks, strict, rename, inheritance)
-            self._pool.inherit(inheritance.claim(self.ranks))
+            self._stager.pool.inherit(inheritance.claim(self.ranks))
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -266,8 +269,14 @@ class Client:
 
     def _release(self) -> None:
         self._unclosed.detach()
-        self._link.close()
-        self._stager.close()
+        _let_go(self._link, self._stager)
+
+
+def _let_go(link: Link, stager: Stager) -> None:
+    link.close()
+    stager.pool.on_drop.remove(link.forget)
+    if not stager.pool.on_drop:  # No other Client shares it.
+        stager.close()
 
 
 def _release_later(pid: int, saver: Saver, link: Link, stager: Stager) -> None:
@@ -275,8 +284,8 @@ def _release_later(pid: int, saver: Saver, link: Link, stager: Stager) -> None:
 
     def release() -> None:
         saver.join()
-        stager.close()
-        link.close()
+        link.say_goodbye()
+        _let_go(link, stager)
 
     if pid == os.getpid():
         _thread.start_new_thread(release, ())  # Takes no lock, so it is safe inside a collection.

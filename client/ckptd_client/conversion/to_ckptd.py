@@ -15,7 +15,7 @@ from ckptd_client.conversion.output import Output
 from ckptd_client.conversion.stream import Segment, Values
 from ckptd_client.ranks import Ranks
 from ckptd_client.saving.request import check_contents
-from ckptd_client.staging.plan import make_plan
+from ckptd_client.staging.plan import Arrangement, make_plan
 from ckptd_client.state.flatten import flatten
 
 # Not its folder's name, so that retention takes it for a copy that somebody made, and spares it.
@@ -29,7 +29,7 @@ def write_ckptd(contents: Contents, output: Output, max_shard_bytes: int) -> Non
     tensors = dict(zip((leaf[0] for leaf in flat.leaves), flat.tensors, strict=True))
     shards: dict[str, Shard] = {}
     layouts: dict[str, list[Segment]] = {}
-    for part in make_plan(flat, 0, 2 * max(max_shard_bytes, 1 << 20)).parts:
+    for part in make_plan(flat, 0, 2 * max(max_shard_bytes, 1 << 20), Arrangement()).parts:
         shard = msgspec.msgpack.decode(part.shard, type=Shard)
         shards[shard.path] = shard
         layouts[shard.path] = [part.header, *(Values(tensors[p.key], p.box) for p in shard.pieces)]

@@ -110,6 +110,11 @@ class Link:
         """Return whether other ranks began a save that this one never made."""
         return self._ask(protocol.Leave(), protocol.Left, 0).missed_save
 
+    def say_goodbye(self) -> None:
+        """As `leave`, without waiting. The daemon keeps the memory of a rank that does neither."""
+        with self._changed:
+            self._post(protocol.Leave())
+
     def close(self) -> None:
         with self._changed:
             self._closed = True

@@ -91,7 +91,9 @@ class Matcher:
             return None
         if state := accessors(live):
             return self._postpone(1, live, key, partial(self._object, live, state, saved, key))
-        if holds_object(live, torch.Tensor | Sharded | PerRank | Replicated):
+        if holds_object(live, torch.Tensor | Sharded | PerRank | Replicated) or _is_keyed_by_rank(
+            live, saved
+        ):
             _require_container(saved)
             return self._container(live, saved, key)
         value = self._targets.rebuild(saved.pick(), live)
@@ -228,6 +230,13 @@ def _restore_versions(state: dict[str, Any], prefixes: dict[str, str], saved: Sa
             for raw, prefix in prefixes.items():
                 if prefix in metadata:
                     vars(state)["_metadata"][raw] = metadata[prefix]
+
+
+def _is_keyed_by_rank(live: Any, saved: Saved) -> bool:
+    """Whether other ranks each saved entries of their own, from which this one can pick."""
+    if saved.own or not (isinstance(live, dict) and live and saved.is_container()):
+        return False
+    return len({frozenset(tree.children(version.node)) for version in saved.others()}) > 1
 
 
 def _require_container(saved: Saved) -> None:

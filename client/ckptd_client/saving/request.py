@@ -3,7 +3,7 @@
 import operator
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from ckptd.format.names import (
     step_name,
 )
 from ckptd.storage import Storage
+from ckptd_client.staging.plan import Plan
 
 # Values and files travel in one message, and are held in memory by the daemon.
 MAX_VALUE_BYTES = 1 << 30
@@ -33,7 +34,9 @@ class Call(NamedTuple):
     files: Mapping[str, bytes] | None
     name: str | None
     overwrite: bool
-    export_hf: Any
+    export_hf: Any = None
+    # Gives more files, once it is known where each tensor goes.
+    files_for_plan: Callable[[Plan], dict[str, bytes]] | None = None
 
 
 def export_destination(call: Call) -> Path | None:
@@ -45,7 +48,7 @@ def export_destination(call: Call) -> Path | None:
 
 
 def make_request(call: Call) -> Request:
-    step, _, metrics, _, name, overwrite, _ = call
+    step, _, metrics, _, name, overwrite, *_ = call
     if not hasattr(step, "__index__") or not 0 <= (step := operator.index(step)) < 2**63:
         raise SaveError(
             f"step must be an integer from 0 up, as in save_async(100, state), not {step!r:.60}."

@@ -94,6 +94,7 @@ class Saver:
                     removal.is_displaced |= removal.name == request.name
                 check_contents(flat.items, attachments)
                 plan = self._stager.plan(flat)
+                attachments |= call.files_for_plan(plan) if call.files_for_plan else {}
                 seal = protocol.Seal(
                     counter, len(plan.parts), request, flat.items, plan.divisions, attachments
                 )
@@ -116,6 +117,7 @@ class Saver:
                 self._warn_once,
             )
             self._flights.append(flight)
+            self._stager.last_staged = flight.save.staged
             if export_to:
                 self.exports.begin(flight.save, flight.id, export_to, request.overwrite)
             try:
@@ -167,8 +169,8 @@ class Saver:
             if not self._busy.acquire(blocking=False):
                 raise SaveError("This Client is already inside save_async. Save from one thread.")
             try:
-                if self._flights:
-                    _await(self._flights[-1].save.staged, signals)
+                if self._stager.last_staged:
+                    _await(self._stager.last_staged, signals)
                 if len(self._flights) >= _MAX_IN_FLIGHT:
                     _await(self._flights[-_MAX_IN_FLIGHT].committed, signals)
                 yield signals

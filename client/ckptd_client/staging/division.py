@@ -25,7 +25,7 @@ class Work(NamedTuple):
     divisions: dict[str, Division]
 
 
-def divide(leaves: list[Leaf]) -> Work:
+def divide(leaves: list[Leaf], may_cut: bool) -> Work:
     work = Work([], [], {})
     groups: defaultdict[Replicas, list[int]] = defaultdict(list)
     for number, (_, _, size, _, holding, _) in enumerate(leaves):
@@ -38,7 +38,7 @@ def divide(leaves: list[Leaf]) -> Work:
         numbers.sort(key=lambda n: (repr(leaves[n][0]), leaves[n][4].offset or ()))
         listing = repr([(*leaves[n][:3], leaves[n][4].shape, leaves[n][4].offset) for n in numbers])
         work.divisions[replicas.name] = Division(replicas.members, digest(listing.encode()))
-        work.writes.extend(_share(leaves, numbers, replicas))
+        work.writes.extend(_share(leaves, numbers, replicas, may_cut))
         for number in numbers[:: -(-len(numbers) // _SAMPLED_TENSORS)]:
             work.samples.append(
                 (number, next(split(Box.whole(leaves[number][2]), _SAMPLED_ELEMENTS)))
@@ -47,7 +47,9 @@ def divide(leaves: list[Leaf]) -> Work:
     return work
 
 
-def _share(leaves: list[Leaf], numbers: list[int], replicas: Replicas) -> list[tuple[int, Box]]:
+def _share(
+    leaves: list[Leaf], numbers: list[int], replicas: Replicas, may_cut: bool
+) -> list[tuple[int, Box]]:
     """Lay the tensors end to end, and take this rank's stretch of the line.
 
     Lengths are those of the global tensors. Every group of replicas then chooses alike, and the
@@ -63,7 +65,7 @@ def _share(leaves: list[Leaf], numbers: list[int], replicas: Replicas) -> list[t
     start = 0
     for number, length in zip(numbers, lengths, strict=True):
         box = Box.whole(leaves[number][2])
-        if length > smallest_cut and box.volume > 1:
+        if may_cut and length > smallest_cut and box.volume > 1:
             dim = max(range(len(box.size)), key=lambda d: min(box.size[d], _SHARE_FRACTION * 4))
             first, end = (
                 min(max(at - start, 0), length) * box.size[dim] // length for at in (low, high)

@@ -84,6 +84,10 @@ class Part:
     """One file's worth of tensors, all on one device."""
 
     number: int
+    # Empty for samples.
+    path: str
+    # The name of each of its pieces in the file.
+    names: list[str]
     device: torch.device
     deferred: bool
     header: bytes
@@ -102,9 +106,19 @@ class Plan(NamedTuple):
     divisions: dict[str, Division]
 
 
-def make_plan(flat: Flat, rank: int, max_host_bytes: int) -> Plan:
-    work = divide(flat.leaves)
-    limit = min(_PART_LIMIT_BYTES, max_host_bytes // 2)
+class Arrangement(NamedTuple):
+    """What another program needs of the files, to read them in place."""
+
+    # Tensors are cut only if they are too large for the budget.
+    whole_tensors: bool = False
+    # An item that goes into one file, if it can, and that file's path.
+    single_file: tuple[str, str] | None = None
+
+
+def make_plan(flat: Flat, rank: int, max_host_bytes: int, arrangement: Arrangement) -> Plan:
+    work = divide(flat.leaves, may_cut=not arrangement.whole_tensors)
+    limit = max_host_bytes // 2
+    limit = limit if arrangement.whole_tensors else min(limit, _PART_LIMIT_BYTES)
     naming = _Naming()
     occurrences: Counter[Key] = Counter()
     lanes: defaultdict[_Lane, list[_Segment]] = defaultdict(list)
@@ -125,9 +139,13 @@ def make_plan(flat: Flat, rank: int, max_host_bytes: int) -> Plan:
     target = min(max(total // _PARTS_WANTED, _SMALL_PART_BYTES), _LARGE_PART_BYTES, limit)
     numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
     parts: list[Part] = []
+    item, its_path = arrangement.single_file or ("", "")
     for lane, segments in lanes.items():
-        for group in _fill(segments, target):
+        is_single = item and [other for other in lanes if other.folder == item] == [lane]
+        groups = list(_fill(segments, limit if is_single else target))
+        for group in groups:
             path = lane.folder and shard_path(lane.folder, rank, next(numbers[lane.folder]))
+            path = its_path if is_single and len(groups) == 1 else path
             parts.append(_part(len(parts), path or "", lane, group, flat.tensors))
     return Plan(flat.leaves, parts, work.divisions)
 
@@ -187,7 +205,8 @@ def _part(
 ) -> Part:
     segments.sort(key=lambda segment: -DTYPES[segment.piece.dtype].width)
     pieces = [segment.piece for segment in segments]
-    header = lay_out(pieces, [segment.name for segment in segments])
+    names = [segment.name for segment in segments]
+    header = lay_out(pieces, names)
     size = pieces[-1].start + pieces[-1].nbytes
     # One odd tensor in a list would cost all the others their fused copy.
     alike: defaultdict[tuple[torch.dtype, bool], list[_Segment]] = defaultdict(list)
@@ -198,4 +217,4 @@ def _part(
             alike[tensor.dtype, source.is_contiguous()].append(segment)
     shard = msgspec.msgpack.encode(Shard(path, size, len(header), BLOCK_BYTES, pieces))
     batches = [Batch(dtype, group) for (dtype, _), group in alike.items()]
-    return Part(number, lane.device, lane.deferred, header, size, shard, batches)
+    return Part(number, path, names, lane.device, lane.deferred, header, size, shard, batches)

@@ -36,9 +36,10 @@ class Slot:
 class Pool:
     """One thread at a time acquires. Any thread may release."""
 
-    def __init__(self, budget: int, on_drop: Callable[[int], None]) -> None:
+    def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._on_drop = on_drop
+        # Each is told the id of every buffer that goes.
+        self.on_drop: list[Callable[[int], None]] = []
         self._changed = threading.Condition()
         self._slots: list[Slot] = []
         self._free: list[Slot] = []
@@ -129,7 +130,8 @@ class Pool:
 
     def _drop(self, buffers: list[Buffer]) -> None:
         for buffer in buffers:
-            self._on_drop(buffer.id)
+            for tell in list(self.on_drop):
+                tell(buffer.id)
             buffer.close()
 
     def _sift_inherited(self, parts: list[Part]) -> None:

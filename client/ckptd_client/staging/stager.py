@@ -1,12 +1,13 @@
 """What staging keeps from one save to the next: plans, scratch and the pool."""
 
+from concurrent.futures import Future
 from weakref import WeakKeyDictionary
 
 import torch
 
 from ckptd_client.staging import cuda, steps
 from ckptd_client.staging.cuda import Gpu
-from ckptd_client.staging.plan import Part, Plan, make_plan
+from ckptd_client.staging.plan import Arrangement, Part, Plan, make_plan
 from ckptd_client.staging.pool import Pool
 from ckptd_client.staging.scratch import Headroom, Scratch
 from ckptd_client.staging.snapshot import Sink, Snapshot
@@ -21,7 +22,10 @@ class Stager:
 
     def __init__(self, rank: int, pool: Pool, max_device_bytes: int | None, overlap: bool) -> None:
         self._rank = rank
-        self._pool = pool
+        self.pool = pool
+        self.arrangement = Arrangement()
+        # Resolves when the last snapshot, of whichever Client shares this, has been handed over.
+        self.last_staged: Future[None] | None = None
         self._max_device_bytes = max_device_bytes
         self._plans: list[Plan] = []
         self._scratch: WeakKeyDictionary[Part, Scratch] = WeakKeyDictionary()
@@ -35,14 +39,14 @@ class Stager:
 
     def plan(self, flat: Flat) -> Plan:
         known = next((plan for plan in self._plans if plan.leaves == flat.leaves), None)
-        plan = known or make_plan(flat, self._rank, self._pool.budget)
+        plan = known or make_plan(flat, self._rank, self.pool.budget, self.arrangement)
         self._plans = [plan, *(other for other in self._plans if other is not plan)][:_PLANS_KEPT]
-        self._pool.expect(self._plans)
+        self.pool.expect(self._plans)
         return plan
 
     def begin(self, plan: Plan, flat: Flat, sink: Sink) -> bool:
         """Return whether `finish` has anything left to do."""
-        snapshot = self._snapshot = Snapshot(plan.parts, flat.tensors, self._pool, sink)
+        snapshot = self._snapshot = Snapshot(plan.parts, flat.tensors, self.pool, sink)
         try:
             with torch.inference_mode():
                 self._take_scratch(plan, snapshot)
@@ -68,7 +72,7 @@ class Stager:
 
     def close(self) -> None:
         self._plans.clear()
-        self._pool.close()
+        self.pool.close()
 
     def _take_scratch(self, plan: Plan, snapshot: Snapshot) -> None:
         room = {gpu: self._room_on(gpu) for gpu in snapshot.gpus}

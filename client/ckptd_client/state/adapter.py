@@ -70,7 +70,7 @@ def is_peft(model: nn.Module) -> bool:
 
 def describe(model: Any, state: dict[str, Any] | None = None) -> Description:
     """`model` is unwrapped, and `state` is by unwrapped names. It needs no other rank."""
-    state = _state_of(model) if state is None else state
+    state = state_of(model) if state is None else state
     known = _descriptions.get(model, Description())
     trainable = {name for name, value in state.items() if getattr(value, "requires_grad", False)}
     configs = model.peft_config, _active(model)
@@ -87,7 +87,7 @@ def objection(model: Any, config: dict[str, Any], notes: Notes) -> str | None:
     for name in SCALING:
         if name in config and ours.get(name) != config[name]:
             return f"its {name} is {ours.get(name)!r} here, and {config[name]!r} as saved"
-    saved, state = config.get("base_model_name_or_path"), _state_of(model)
+    saved, state = config.get("base_model_name_or_path"), state_of(model)
     for name, sample in notes.base.items():
         found = _sample(state.get(name))
         if name not in state or (found and not _agree(found, sample)):
@@ -177,7 +177,7 @@ def _active(model: Any) -> str:
     return str((names() if callable(names) else names)[0])
 
 
-def _state_of(model: nn.Module) -> dict[str, Any]:
+def state_of(model: nn.Module) -> dict[str, Any]:
     state, found = survey(model)
     return {entry.name: value for entry, value in zip(found.entries, state.values(), strict=True)}
 

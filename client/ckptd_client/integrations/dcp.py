@@ -1,0 +1,197 @@
+"""`async_save`, `save` and `load`, with the signatures of `torch.distributed.checkpoint`'s.
+
+from ckptd_client.integrations import dcp
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
+
+from ckptd.catalog.listing import Checkpoint
+from ckptd.errors import CheckpointError
+from ckptd.format.checksums import digest
+from ckptd.format.names import BARE
+from ckptd_client.integrations.destinations import (
+    AnyPath,
+    Destinations,
+    absolute,
+    await_saves,
+    step_in,
+)
+from ckptd_client.loading.load import load as load_any
+from ckptd_client.ranks import Group, is_in_world
+from ckptd_client.saving.save import Save
+from ckptd_client.state.declarations import Replicated
+from ckptd_client.state.tensors import PLAIN
+
+__all__ = ["AsyncCheckpointerType", "Response", "async_save", "close", "load", "save"]
+
+
+class Response(Save, AsyncSaveResponse):
+    """Both of the things that DCP may return: a future, and the pair of them."""
+
+    __eq__ = Save.__eq__
+    __hash__ = Save.__hash__
+    __repr__ = Save.__repr__
+
+    @property
+    def staging_completion(self) -> Future[None]:  # type: ignore[override]
+        return self.staged
+
+    @property
+    def upload_completion(self) -> Future[Checkpoint]:  # type: ignore[override]
+        return self
+
+
+class Writer:
+    """Saves as DCP does: stateful objects by their state dicts, and plain tensors once."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.destinations = Destinations(options)
+        # For each kind of path, the items whose plain tensors every rank has.
+        self._common: dict[str, set[str]] = {}
+
+    def save(self, state_dict: Mapping[str, Any], path: Path, step: int) -> Response:
+        state = _state_dicts(state_dict)
+        if self.destinations.ranks.size > 1:
+            common = self._common_items(state, re.sub(r"\d+", "", path.name))
+            state = {n: Replicated(v) if _item(n, v) in common else v for n, v in state.items()}
+        return cast(Response, self.destinations.save(path, step, state, result=Response))
+
+    def _common_items(self, state: dict[str, Any], kind: str) -> set[str]:
+        """Asked once. Pipeline stages have different tensors, and each then writes its own."""
+        if kind not in self._common:
+            listings: dict[str, list[object]] = {}
+            for name, value in state.items():
+                listings.setdefault(_item(name, value), []).extend(_plain_tensors(value, name))
+            mine = {(n, digest(repr(sorted(map(repr, x))).encode())) for n, x in listings.items()}
+            everyone = self.destinations.ranks.each(lambda: mine)
+            self._common[kind] = {item for item, _ in set.intersection(*everyone)}
+        return self._common[kind]
+
+
+_writers: dict[Group, Writer] = {}
+
+
+def async_save(
+    state_dict: Mapping[str, Any],
+    *,
+    checkpoint_id: AnyPath | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: Group = None,
+    async_checkpointer_type: AsyncCheckpointerType = AsyncCheckpointerType.THREAD,
+    async_stager: Any = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> Response:
+    """Stock stagers, planners and checkpointer types choose only how DCP works, and are let be."""
+    _check_stock("planner", planner, DefaultSavePlanner)
+    _check_stock("async_stager", async_stager, DefaultStager, BlockingAsyncStager)
+    _check_stock("storage_writer", storage_writer, FileSystemWriter)
+    path = _path(checkpoint_id, storage_writer)
+    if storage_writer and storage_writer.transforms.extensions:
+        raise CheckpointError("ckptd cannot apply a storage_writer's extensions. Leave them out.")
+    if storage_writer and not storage_writer.overwrite and path.exists() and os.listdir(path):
+        raise CheckpointError(f"{path} exists, and the storage_writer has overwrite=False.")
+    group = None if no_dist or not is_in_world() else process_group or dist.group.WORLD
+    if group not in _writers:
+        _writers[group] = Writer({"group": group, "distributed": group is not None})
+    return _writers[group].save(state_dict, path, step_in(path))
+
+
+def save(
+    state_dict: Mapping[str, Any],
+    *,
+    checkpoint_id: AnyPath | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    process_group: Group = None,
+    no_dist: bool = False,
+    use_collectives: bool = True,
+) -> Checkpoint:
+    return async_save(**locals()).result()
+
+
+def load(
+    state_dict: dict[str, Any],
+    *,
+    checkpoint_id: AnyPath | None = None,
+    storage_reader: Any = None,
+    planner: Any = None,
+    process_group: Group = None,
+    no_dist: bool = False,
+) -> None:
+    """Reads stock DCP's checkpoints too. As there, keys that are not asked for are passed over."""
+    _check_stock("planner", planner, DefaultLoadPlanner)
+    readers = FileSystemReader, HuggingFaceStorageReader
+    _check_stock("storage_reader", storage_reader, *readers)
+    state = _state_dicts(state_dict)
+    await_saves()
+    load_any(
+        _path(checkpoint_id, storage_reader),
+        state,
+        strict="ignore_all" if planner and planner.allow_partial_load else "raise_unexpected",
+        group=process_group,
+        distributed=not no_dist,
+    )
+    for name in sorted(state_dict):
+        if _is_stateful(state_dict[name]):
+            state_dict[name].load_state_dict(state[name])
+        else:
+            state_dict[name] = state[name]
+
+
+def close() -> None:
+    """Wait for every save, and free the buffers that are otherwise kept until the process ends."""
+    while _writers:
+        _writers.popitem()[1].destinations.close()
+
+
+def _state_dicts(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.state_dict() if _is_stateful(value) else value
+        for name, value in state_dict.items()
+    }
+
+
+def _is_stateful(value: object) -> bool:
+    """As isinstance(value, Stateful), which takes longer than saving a tensor does."""
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _item(name: str, value: Any) -> str:
+    return BARE if isinstance(value, torch.Tensor) else name
+
+
+def _plain_tensors(value: Any, key: object) -> list[object]:
+    if isinstance(value, Mapping | list | tuple):
+        children = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [each for name, child in children for each in _plain_tensors(child, (key, name))]
+    return [(key, value.dtype, value.shape)] if type(value) in PLAIN else []
+
+
+def _check_stock(argument: str, value: object, *kinds: type) -> None:
+    if value is not None and type(value) not in kinds:
+        raise CheckpointError(
+            f"ckptd cannot honour {argument}={type(value).__name__}, only "
+            f"{' or '.join(kind.__name__ for kind in kinds)}. Leave it out, or use "
+            "torch.distributed.checkpoint for this call."
+        )
+
+
+def _path(checkpoint_id: AnyPath | None, storage: Any) -> Path:
+    if not (checkpoint_id or storage):
+        raise CheckpointError("Pass checkpoint_id, the path of the checkpoint.")
+    return absolute(checkpoint_id or storage.path)

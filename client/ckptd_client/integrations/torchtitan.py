@@ -1,0 +1,81 @@
+"""For torchtitan: a checkpoint manager that takes the stock one's settings.
+
+config.checkpointer = CkptdCheckpointManager.Config(interval=500)
+"""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torchtitan.components.checkpointer import CheckpointManager
+
+from ckptd.catalog.commit import PRIVATE
+from ckptd.catalog.pruning import is_pinned
+from ckptd.catalog.recovery import recover
+from ckptd.storage import Storage
+from ckptd_client.integrations import dcp, places
+from ckptd_client.integrations.destinations import absolute
+
+_DEADLINE_SECONDS = 600.0
+
+
+class CkptdCheckpointManager(CheckpointManager):  # type: ignore[misc]
+    """Always asynchronous. Stock code writes the last step's export, and reads other formats."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(CheckpointManager.Config):  # type: ignore[misc]
+        pass
+
+    def __init__(self, config: Config, **kwargs: Any) -> None:
+        self._writer = dcp.Writer({})
+        config = copy.copy(config)
+        config.async_mode = "disabled"  # Or the stock manager would make a process group for it.
+        super().__init__(config, **kwargs)
+
+    def load(self, step: int = -1) -> bool:
+        destinations, storage = self._writer.destinations, Storage(self.folder)
+        destinations.join()
+        destinations.ranks.first(
+            lambda: storage.names(PRIVATE) and recover(storage, _DEADLINE_SECONDS)
+        )
+        return bool(super().load(step))
+
+    def _save(self, curr_step: int, last_step: bool = False) -> bool:
+        if not self._should_save(curr_step, last_step):
+            return False
+        destinations = self._writer.destinations
+        if last_step and self.last_save_model_only:
+            destinations.wait()
+            return bool(super()._save(curr_step, last_step))
+        path = absolute(self._create_checkpoint_id(curr_step))
+        self.save_future: Any = self._writer.save(self.states, path, curr_step)
+        purge = partial(self._purge_stale_checkpoints, saving_step=curr_step)
+        destinations.after_commits(purge, f"purge {self.folder}")
+        if last_step:
+            destinations.wait()
+        return True
+
+    def _load_checkpoint(self, states: dict[str, Any], checkpoint_id: str, **formats: bool) -> None:
+        if places.is_ours(absolute(checkpoint_id)):
+            dcp.load(states, checkpoint_id=checkpoint_id)
+        else:
+            super()._load_checkpoint(states, checkpoint_id, **formats)
+
+    def _wait_for_saving(self) -> None:
+        self.save_future = None
+        self._writer.destinations.wait()
+
+    def _close(self) -> None:
+        try:
+            self._writer.destinations.close()
+        finally:
+            super()._close()
+
+    def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
+        is_ours = places.is_ours(absolute(checkpoint_dir))
+        return is_ours or bool(super()._is_resumable_checkpoint(checkpoint_dir))
+
+    def _is_purge_exempt(self, step: int) -> bool:
+        pinned = is_pinned(Storage(self._create_checkpoint_id(step)), "")
+        return pinned or bool(super()._is_purge_exempt(step))
