@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from ckptd_client import Client
+from ckptd_client.integrations.dcp import Writer
 from workload import Training
 
 
@@ -53,7 +54,7 @@ class Ckptd(System):
         addresses: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(addresses, f"{self._sockets.name}/ckptd.sock")
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        address = addresses[dist.get_rank() - local_rank]
+        address = self.address = addresses[dist.get_rank() - local_rank]
         if local_rank == 0:
             command = [sys.executable, "-m", "ckptd", "--socket", address]
             self._daemon = subprocess.Popen(
@@ -71,6 +72,20 @@ class Ckptd(System):
             self._daemon.terminate()
             self._daemon.wait()
         self._sockets.cleanup()
+
+
+class CkptdAsDcp(Ckptd):
+    def __init__(self, training: Training, root: Path) -> None:
+        super().__init__(training, root)
+        self._writer = Writer({"socket": self.address})
+
+    def save(self, number: int) -> Future[Any]:
+        """All of `integrations.dcp.async_save` but its checks, with the daemon that is measured."""
+        return self._writer.save(self.training.state, self.root.absolute() / str(number), number)
+
+    def close(self) -> None:
+        self._writer.destinations.close()
+        super().close()
 
 
 class TorchSave(System):
@@ -229,6 +244,7 @@ class BareWrite(System):
 SYSTEMS: dict[str, Callable[[Training, Path], System]] = {
     "ckptd": Ckptd,
     "ckptd-overlap": partial(Ckptd, overlap=True),
+    "ckptd-dcp-api": CkptdAsDcp,
     "ckptd-no-scratch": partial(Ckptd, max_device_bytes=0),
     "ckptd-no-scratch-overlap": partial(Ckptd, max_device_bytes=0, overlap=True),
     "torch.save": TorchSave,

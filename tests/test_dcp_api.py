@@ -53,10 +53,14 @@ class App:
             self.model(torch.full((2, 64), step + dist.get_rank() / 2)).square().mean().backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in self.model.parameters()]
+        return [
+            p.full_tensor() if hasattr(p, "full_tensor") else p for p in self.model.parameters()
+        ]
 
     def state_dict(self):
-        return dict(zip(("model", "optim"), get_state_dict(self.model, self.optimizer), strict=True))
+        return dict(
+            zip(("model", "optim"), get_state_dict(self.model, self.optimizer), strict=True)
+        )
 
     def load_state_dict(self, state):
         parts = {"model_state_dict": state["model"], "optim_state_dict": state["optim"]}
@@ -93,7 +97,9 @@ def test_ranks_may_hold_different_keys(tmp_path):
     run_ranks(2, _save_stage, tmp_path / "ck")
     state = {"stage1.w": torch.zeros(3).long(), "loader": {"dp_rank_1": b"", "ranks": 0}}
     dcp.load(state, checkpoint_id=tmp_path / "ck")
-    assert_same(state, {"stage1.w": torch.full((3,), 1), "loader": {"dp_rank_1": b"\1", "ranks": 2}})
+    assert_same(
+        state, {"stage1.w": torch.full((3,), 1), "loader": {"dp_rank_1": b"\1", "ranks": 2}}
+    )
     state["new"] = torch.zeros(1)
     with pytest.raises(MismatchError):
         dcp.load(state, checkpoint_id=tmp_path / "ck")
@@ -107,7 +113,9 @@ def _save_as_nemo_does(rank, folder, sockets, temporary):
     for step in range(7):
         parent = folder / temporary.format(step)
         saves = [
-            dcp.async_save({n: {"w": torch.full((size,), step)}}, checkpoint_id=parent / "policy" / n)
+            dcp.async_save(
+                {n: {"w": torch.full((size,), step)}}, checkpoint_id=parent / "policy" / n
+            )
             for n, size in [("weights", 100_000), ("optimizer", 200_000)]
         ]
         for save in saves:
@@ -125,7 +133,9 @@ def test_each_save_may_have_a_new_parent_that_is_renamed_at_once(tmp_path, start
     sockets = [start_daemon().socket for _ in range(2)]
     for held in run_ranks(2, _save_as_nemo_does, tmp_path / "run", sockets, temporary):
         assert len(set.union(*held)) <= 6
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [f"step_{n}" for n in range(7)]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        f"step_{n}" for n in range(7)
+    ]
     for step in range(7):
         assert read(tmp_path / f"run/step_{step}/policy/weights")["weights"]["w"].eq(step).all()
 
@@ -134,7 +144,12 @@ def test_a_save_takes_the_place_of_what_is_there_and_keeps_other_files(tmp_path,
     stock.save({"w": torch.zeros(1)}, checkpoint_id=(path := tmp_path / "last"))
     (path / "notes.txt").write_text("mine")
     dcp.save({"w": torch.ones(1)}, storage_writer=stock.FileSystemWriter(path))
-    assert sorted(p.name for p in path.iterdir()) == ["manifest.json", "notes.txt", "ranks", "tensors"]
+    assert sorted(p.name for p in path.iterdir()) == [
+        "manifest.json",
+        "notes.txt",
+        "ranks",
+        "tensors",
+    ]
     (tmp_path / "file").write_text("old")
     with shared_daemon.paused():
         saves = [dcp.async_save({"n": n}, checkpoint_id=tmp_path / "file") for n in range(3)]

@@ -62,3 +62,12 @@ def test_the_stall_benchmark_runs(tmp_path):
     assert "a bare copy" in run(
         sys.executable, CHECKOUT / "benchmarks/stall.py", *options, *systems
     )
+
+
+@pytest.mark.parametrize("name", ["dcp", "trainer", "lightning", "torchtitan", "megatron"])
+def test_each_frameworks_example_goes_on_where_it_stopped(tmp_path, name):
+    script = [CHECKOUT / "examples" / f"with_{name}.py", tmp_path]
+    if name in ("torchtitan", "megatron"):
+        script[:0] = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    assert "step 10." in run(sys.executable, *script)
+    assert "step 20." in run(sys.executable, *script)

@@ -49,10 +49,10 @@ class Model(lightning.LightningModule):
         if getattr(self, "_device_mesh", None) and not hasattr(self.net, "reshard"):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
-    def training_step(self, batch, _):
+    def training_step(self, batch):
         return self.net(batch).square().mean()
 
-    def test_step(self, batch, _):
+    def test_step(self, batch):
         pass
 
     def on_train_epoch_end(self):
@@ -97,7 +97,7 @@ def fit(trainer, seed=0, **options):
 
 
 def names_in(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.ckpt*"))
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("?*.ckpt*"))
 
 
 def compare(folder, layout="one", **saving):
@@ -178,7 +178,9 @@ def test_a_load_waits_for_a_slow_writer_and_nothing_removed_comes_back(root, sta
 
     def load_best(trainer, model):
         if trainer.current_epoch == 1:
-            loaded.append(trainer.strategy.load_checkpoint(trainer.checkpoint_callback.best_model_path))
+            loaded.append(
+                trainer.strategy.load_checkpoint(trainer.checkpoint_callback.best_model_path)
+            )
         elif trainer.current_epoch == 0:
             return
         daemon.switch.unlink(missing_ok=True)
@@ -236,7 +238,7 @@ def test_ordinary_hyperparameters_need_no_codec(tmp_path):
         load_from_checkpoint(Model, path, weights_only=True)
 
 
-@pytest.mark.parametrize(("extra", "cause"), [(lambda: 1, "no name"), (nn.ReLU(), "is a module")])
+@pytest.mark.parametrize(("extra", "cause"), [(object(), "no codec"), (nn.ReLU(), "is a module")])
 def test_other_hyperparameters_are_refused_by_name(tmp_path, extra, cause):
     with pytest.raises(SaveError, match=rf"hyper_parameters\.extra: .*{cause}"):
         saved_with(extra, tmp_path / "a.ckpt")

@@ -53,7 +53,10 @@ def _load(rank, path, split, words):
     from ckptd_client.integrations import megatron
 
     model = gpt(1, split, words)
-    wanted = {"rng": ShardedObject("rng", None, (2,), (1 - rank,)), "local": LocalNonpersistentObject(5)}
+    wanted = {
+        "rng": ShardedObject("rng", None, (2,), (1 - rank,)),
+        "local": LocalNonpersistentObject(5),
+    }
     found = megatron.load({"model": model.sharded_state_dict(), **wanted}, path)
     model.load_state_dict(found.pop("model"))
     common = {"args": Namespace(backend=AttnBackend.local), "iteration": 7}
@@ -66,7 +69,9 @@ def test_a_checkpoint_loads_under_any_tensor_parallel_split(tmp_path, saved, loa
     run_ranks(2, _save, tmp_path / "ck", saved)
     for found, expected in run_ranks(2, _load, tmp_path / "ck", loaded, 32):
         assert_same(found, expected)
-    assert read(tmp_path / "ck", items=["sharded"])["sharded"]["decoder.layers.mlp.linear_fc1.weight"].shape == (2, 64, 8)
+    assert read(tmp_path / "ck", items=["sharded"])["sharded"][
+        "decoder.layers.mlp.linear_fc1.weight"
+    ].shape == (2, 64, 8)
 
 
 @pytest.mark.parametrize("words", [24, 80])

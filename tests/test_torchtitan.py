@@ -1,6 +1,7 @@
 """torchtitan's own containers and managers, without its trainer, which needs a GPU."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -29,12 +30,16 @@ def _train(rank, folder, is_ours, last, seed, settings):
 
     from ckptd_client.integrations.torchtitan import CkptdCheckpointManager
 
+    # torchtitan follows torch's nightly builds. With 32-bit state, this one changes nothing.
+    vars(torch.optim).setdefault("preserve_state_dtype_on_load", nullcontext)
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 3))
     fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     adam = AdamW.Config(pattern=".*", lr=0.1, fused=False)
     optimizers = OptimizersContainer.Config(optimizers=[adam]).build(model_parts=[model])
-    rates = LRSchedulersContainer.Config(warmup_steps=3).build(optimizers=optimizers, training_steps=9)
+    rates = LRSchedulersContainer.Config(warmup_steps=3).build(
+        optimizers=optimizers, training_steps=9
+    )
     kind = CkptdCheckpointManager if is_ours else CheckpointManager
     manager = kind.Config(interval=2, keep_latest_k=3, **settings).build(
         model_parts=[model],

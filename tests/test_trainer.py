@@ -56,7 +56,9 @@ def make(kind, folder, lora=False, fsdp=False, callbacks=(), processor=None, **s
         state = trainer.accelerator.state
         state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
         state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            cpu_ram_efficient_loading=False,
         )
     return trainer
 
@@ -144,11 +146,15 @@ def test_only_the_model_with_its_tokenizer_and_what_a_callback_adds(tmp_path, ca
 
     class Note(TrainerCallback):
         def on_save(self, args, state, control, **_):
-            (folder := Path(args.output_dir, f"checkpoint-{state.global_step}")).mkdir(exist_ok=True)
+            (folder := Path(args.output_dir, f"checkpoint-{state.global_step}")).mkdir(
+                exist_ok=True
+            )
             (folder / "note.txt").write_text("mine")
 
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    trainer = make(Mixed, tmp_path, callbacks=[Note()], processor=tokenizer, save_only_model=True, max_steps=4)
+    trainer = make(
+        Mixed, tmp_path, callbacks=[Note()], processor=tokenizer, save_only_model=True, max_steps=4
+    )
     trainer.train()
     assert trainer.is_subclass
     for step in (2, 4):

@@ -41,7 +41,7 @@ class HeldOptimizer(Storage):
     """Writes the model's shards, and hangs in the optimizer's."""
 
     def put_image(self, path, *args, **kwargs):
-        while "/optimizer/" in path and fires():
+        while "/optimizer" in path and fires():
             time.sleep(0.01)
         super().put_image(path, *args, **kwargs)
 
