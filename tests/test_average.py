@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ckptd_client import (
+    Adapter,
     CheckpointError,
     MismatchError,
     NotFoundError,
@@ -17,7 +18,7 @@ from ckptd_client import (
     read,
 )
 from support.commands import ckpt
-from support.pretrained import tiny_gpt
+from support.pretrained import tiny_gpt, with_lora
 from support.states import assert_same, save
 from support.worlds import run_ranks
 
@@ -126,3 +127,23 @@ def test_what_cannot_be_averaged(root, tmp_path, other, options, error, cause):
     with pytest.raises(error, match=cause):
         average(root, tmp_path / "mean", **options)
     assert not (tmp_path / "mean").exists()
+
+
+def test_a_trainers_folder_stands_for_its_steps_in_any_order(tmp_path):
+    for name, value in [
+        ("", 99.0),
+        ("checkpoint-4", 0.0),
+        ("checkpoint-8", 2.0),
+        ("checkpoint-12", 4.0),
+    ]:
+        (tmp_path / "run" / name).mkdir()
+        torch.save({"w": torch.tensor(value)}, tmp_path / "run" / name / "pytorch_model.bin")
+    assert mean_in(average(tmp_path / "run", tmp_path / "all")) == 2
+    assert mean_in(average(sorted(tmp_path.glob("run/check*")), tmp_path / "last", last=2)) == 3
+
+
+def test_adapters_of_different_bases_do_not_average(root, tmp_path):
+    for step in (0, 1):
+        save(root, {"model": Adapter(with_lora(tiny_gpt(step)))}, step)
+    with pytest.raises(MismatchError, match="different base models"):
+        average(root, tmp_path / "mean")

@@ -168,8 +168,18 @@ def test_overwriting_spares_what_is_more_than_a_model(root, tmp_path):
     shutil.copytree(checkpoint, run / "checkpoint-1")
     (tmp_path / "thesis").mkdir()
     (tmp_path / "thesis" / "draft.txt").write_text("mine")
+    (convert(root, tmp_path / "project", to="hf") / "train.py").touch()
     before = sorted(tmp_path.rglob("*"))
-    for dest in (root, checkpoint, tmp_path, run, tmp_path / "thesis"):
+    inside = checkpoint.path / "manifest.json"
+    for dest in (
+        root,
+        checkpoint,
+        inside,
+        tmp_path,
+        run,
+        tmp_path / "thesis",
+        tmp_path / "project",
+    ):
         with pytest.raises(CheckpointError, match=r"is being read|more than a model"):
             convert(root, dest, to="hf", overwrite=True)
     assert sorted(tmp_path.rglob("*")) == before
@@ -197,8 +207,9 @@ def test_a_mistake_is_explained(root, tmp_path, options, cause):
 def test_a_model_is_found_inside_an_item(tmp_path):
     tensors = {"w": torch.ones(2)}
     dcp.save({"app": {"model": tensors, "step": 1}}, checkpoint_id=tmp_path / "dcp")
+    torch.save({"module._orig_mod.w": tensors["w"]}, tmp_path / "ddp.pt")
     torch.save({"state_dict": {"net.w": tensors["w"]}, "epoch": 1}, tmp_path / "a.ckpt")
-    for name, item in [("dcp", None), ("a.ckpt", "state_dict.net")]:
+    for name, item in [("dcp", None), ("ddp.pt", None), ("a.ckpt", "state_dict.net")]:
         dest = convert(tmp_path / name, tmp_path / f"{name}-hf", to="hf", item=item)
         assert_same(read(dest), {"model": tensors})
 

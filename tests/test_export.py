@@ -19,7 +19,14 @@ from safetensors import safe_open
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    ViTConfig,
+    ViTForImageClassification,
+    WhisperFeatureExtractor,
+)
 
 from ckptd_client import (
     Adapter,
@@ -283,3 +290,48 @@ def test_a_failed_export_is_raised_once_and_costs_no_checkpoint(root, tmp_path):
         with pytest.raises(SaveError, match=r"Step 1 was saved, but .* already exists"):
             client.wait()
     assert (len(checkpoints(root)), (tmp_path / "taken").read_text()) == (1, "mine")
+
+
+def test_a_model_whose_files_have_other_names_than_its_modules(root, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+    model, fresh = (ViTForImageClassification(ViTConfig(**sizes)) for _ in range(2))
+    model.save_pretrained(stock := tmp_path / "stock")
+    load(stock, {"model": fresh})
+    assert_same(fresh.state_dict(), model.state_dict())
+    extractor = WhisperFeatureExtractor()
+    save(root, state := {"model": model, "processor": extractor})
+    extractor.sampling_rate = 8000
+    dest = convert(save(root, state, 2), tmp_path / "out", to="hf")
+    assert names_in(dest / "model.safetensors") == names_in(stock / "model.safetensors")
+    assert WhisperFeatureExtractor.from_pretrained(dest).sampling_rate == 8000
+    assert not diff(root, stock)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_pefts_own_file_may_hold_embeddings(tmp_path, base):
+    model, fresh = (
+        with_lora(base(), target_modules=["wte"], fan_in_fan_out=False) for _ in range(2)
+    )
+    model.get_input_embeddings().weight.data += 1
+    model.save_pretrained(tmp_path / "stock", save_embedding_layers=True)
+    load(tmp_path / "stock", {"model": Adapter(fresh)})
+    assert torch.equal(logits(fresh), logits(model))
+
+
+def test_what_would_change_a_peft_models_outputs_is_refused(root, tmp_path, base):
+    (merged := with_lora(base())).merge_adapter()
+    with pytest.raises(MismatchError, match="merged on one side"):
+        load(save(root, {"model": merged}), {"model": with_lora(base())})
+
+    def grown(seed):
+        model = tiny_gpt()
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(40, mean_resizing=False)
+        return Adapter(with_lora(model))
+
+    with pytest.raises(MismatchError, match="another base model"):
+        load(save(root, {"model": grown(1)}), {"model": grown(2)})
+    (biased := with_lora(base(), bias="all")).peft_config["default"].save_pretrained(tmp_path / "c")
+    torch.save(biased.state_dict(), tmp_path / "whole.pt")
+    with pytest.raises(CheckpointError, match="Only PEFT knows"):
+        convert(tmp_path / "whole.pt", tmp_path / "out", to="hf", config=tmp_path / "c")

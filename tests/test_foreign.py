@@ -8,6 +8,7 @@ import zipfile
 from argparse import Namespace
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -51,6 +52,7 @@ def odd_tensors():
 @pytest.mark.parametrize("packing", ["as saved", "before 1.6", "compressed"])
 def test_a_torch_file_is_read_whatever_its_strides(tmp_path, packing, caplog):
     state = {"model": odd_tensors(), "args": Namespace(lr=0.1), "steps": Counter([2, 5]), "n": 3}
+    state["numpy"] = [np.float64(0.5), np.random.get_state(), np.ones((2, 3), "<i2").T]
     if packing == "before 1.6":
         del state["model"]["fp8"]
     torch.save(
@@ -168,7 +170,16 @@ def test_nemo_rl_step_folders(tmp_path, weights):
     assert read(tmp_path, items=["optim"]) == {"optim": {"lr": 10}}
 
 
+def test_an_optimizer_from_dcp_loads_into_torch(tmp_path):
+    train(state := training_state())
+    dcp.save({"optimizer": state["optimizer"]}, checkpoint_id=tmp_path)
+    assert_same(read(tmp_path)["optimizer"], state["optimizer"].state_dict())
+
+
 def test_no_file_runs_code(tmp_path):
+    torch.save({"objects": np.array([{}])}, tmp_path / "array.pt")
+    with pytest.raises(CheckpointError, match="not a plain dtype"):
+        read(tmp_path / "array.pt")
     trap = RunsCode(tmp_path / "ran")
     torch.save({"w": torch.ones(1), "trap": trap}, tmp_path / "file.pt")
     with pytest.raises(CheckpointError, match="runs no code"):

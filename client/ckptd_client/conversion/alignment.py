@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from ckptd_client.conversion.contents import Contents
-from ckptd_client.conversion.publishing import adapter_weights, is_adapter
+from ckptd_client.conversion.publishing import adapter_weights, is_adapter, published
 
 
 def aligned_weights(inputs: list[Contents]) -> list[dict[str, Any]]:
     found = [each.weights for each in inputs]
-    if any(each.keys() != found[0].keys() for each in found) and all(map(is_adapter, inputs)):
-        found = list(map(adapter_weights, inputs))
+    if any(each.keys() != found[0].keys() for each in found):
+        are_adapters = all(map(is_adapter, inputs))
+        found = [adapter_weights(e) if are_adapters else published(e, e.weights) for e in inputs]
     return with_ties(found)
 
 

@@ -1,5 +1,6 @@
 """`average`: one model's weights from those of several checkpoints."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ from ckptd_client.formats.recognition import Found, find_all, open_found
 from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.notes import to_json
 
+_log = logging.getLogger("ckptd")
 _RECORD = "averaged_from"
 
 
@@ -44,7 +46,13 @@ def average(
     """
     target = Target(dest, to, **options)
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    chosen = _choose([each for path in paths for each in _checkpoints_at(path)], steps, last)
+    found = [each for path in paths for each in _checkpoints_at(path)]
+    if last and len(paths) > 1:  # A shell lists checkpoint-12 before checkpoint-4.
+        found.sort(key=lambda each: each.step or 0)
+    if (last or ema) and len({each.step for each in found}) < len(found):
+        _log.warning("Some inputs have the same step, or none. Those count in the order given.")
+    if len(chosen := _choose(found, steps, last)) == 1:
+        _log.warning("%s is the only input, so the average is a copy of it.", chosen[0].path)
     shares = _shares([each.step or 0 for each in chosen], weights, ema)
     with collector_paused():
         inputs = [one_item(open_found(each), item, None) for each in chosen]
@@ -62,7 +70,7 @@ def average(
 
 def _checkpoints_at(path: AnyPath) -> list[Found]:
     """One for each step. An earlier average that was put in a root is none of its checkpoints."""
-    found = find_all(path)
+    found = find_all(path, prefer_steps=True)
     saved = [f for f in found if not (isinstance(f, Entry) and f.id and f.id.run == CONVERTED_RUN)]
     latest = {each.step: each for each in saved or found}
     return [each for each in saved or found if latest[each.step] is each]

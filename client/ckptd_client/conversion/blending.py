@@ -11,6 +11,7 @@ from ckptd_client.conversion.alignment import aligned_weights
 from ckptd_client.conversion.contents import EXTRA_STATE, Contents
 from ckptd_client.conversion.recipes import ORDINARY_FLOATS, terms_of
 from ckptd_client.formats.standins import map_tensors, stand_in
+from ckptd_client.state.adapter import agree
 from ckptd_client.state.notes import ADAPTER_CONFIG, CONFIG, SCALING
 
 
@@ -64,6 +65,9 @@ def _check_alike(a: Contents, ours: dict[str, Any], b: Contents, theirs: dict[st
     for setting in first.keys() & second.keys() & set(SCALING):
         if first[setting] != second[setting]:
             raise refuse(f"their adapters differ in {setting}")
+    samples, others = a.notes.base, b.notes.base
+    if first and not all(agree(samples[n], others[n]) for n in samples.keys() & others):
+        raise refuse("their adapters were trained on different base models")
 
 
 def _kind(value: Any) -> str:

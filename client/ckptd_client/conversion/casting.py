@@ -49,12 +49,23 @@ def cast(contents: Contents, dtype: torch.dtype, keep: Sequence[str]) -> Content
         if t.dtype in ORDINARY_FLOATS and id(t) not in spared and terms_of(t)
     }
     state = map_tensors(contents.state, lambda tensor, _: made.get(id(tensor), tensor))
+    return _configured_as(replace(contents, state=state), dtype)
+
+
+def with_own_dtype(contents: Contents) -> Contents:
+    """For a config that came from elsewhere."""
+    dtypes = (getattr(value, "dtype", None) for value in contents.weights.values())
+    dtype = next((each for each in dtypes if each in ORDINARY_FLOATS), None)
+    return _configured_as(contents, dtype) if dtype else contents
+
+
+def _configured_as(contents: Contents, dtype: torch.dtype) -> Contents:
     files = {
         path: to_json(_with_dtype(parse_json(data, f"{path} of {contents.path}"), dtype))
         for path, data in contents.files.items()
         if posixpath.basename(path) == CONFIG and b'"model_type"' in data
     }
-    return replace(contents, state=state, files=contents.files | files)
+    return replace(contents, files=contents.files | files)
 
 
 def _parent(key: Key) -> str:

@@ -14,13 +14,13 @@ from ckptd.errors import CheckpointError, NotFoundError
 from ckptd.format import tree
 from ckptd.format.names import Key, dotted, item_folder
 from ckptd_client.conversion.recipes import deferred
-from ckptd_client.formats.foreign import MODEL
+from ckptd_client.formats.foreign import MODEL, STATE_DICTS
 from ckptd_client.loading.read import item_names, read_source
 from ckptd_client.loading.saved import Root, is_tensor
+from ckptd_client.loading.spelling import WRAPPER_PREFIXES
 from ckptd_client.state.notes import NOTES, Notes, parse_json, parse_notes
 
 EXTRA_STATE = "_extra_state"
-_USUAL_NAMES = (MODEL, "state_dict", "model_state_dict")
 
 
 @dataclass
@@ -75,7 +75,7 @@ def one_item(source: Source, item: str | None, rank: int | None) -> Contents:
         contents = whole(source, rank, [item])
         if not contents.state:
             raise NotFoundError(f"{source.path} has no one {item!r}. Choose another --rank.")
-        return contents
+        return _unwrapped(contents)
     outer = [name for name in items if item.startswith(f"{name}.")][:1]
     contents = whole(source, rank, outer or bare)
     found = {dotted(key): value for key, value in leaves(contents.state)}
@@ -85,7 +85,7 @@ def one_item(source: Source, item: str | None, rank: int | None) -> Contents:
         inside = found
     if not inside:
         raise NotFoundError(f"{source.path} has no item {item!r}. It has {names[:20]}.")
-    return replace(contents, state={item.rpartition(".")[2]: inside})
+    return _unwrapped(replace(contents, state={item.rpartition(".")[2]: inside}))
 
 
 def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -100,8 +100,18 @@ def leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
+def _unwrapped(contents: Contents) -> Contents:
+    """Without the prefix that DDP or torch.compile gives every key."""
+    weights = contents.weights
+    for prefix in WRAPPER_PREFIXES:
+        if weights and all(name.startswith(prefix) for name in weights):
+            plain = {name.removeprefix(prefix): value for name, value in weights.items()}
+            return replace(contents, state={contents.item: plain})
+    return contents
+
+
 def _weights_item(source: Source, root: Root, items: list[str], has_bare: bool) -> str:
-    if usual := next((name for name in _USUAL_NAMES if name in items), None):
+    if usual := next((name for name in (MODEL, *STATE_DICTS) if name in items), None):
         return usual
     modules = [n for n in items if tree.wrapper(root.child(n).versions()[0].node, tree.MODULE)]
     if not modules and has_bare:

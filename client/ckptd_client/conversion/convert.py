@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypedDict, Unpack
 
@@ -12,9 +13,10 @@ import torch
 from ckptd.errors import CheckpointError
 from ckptd.format.names import item_folder
 from ckptd.storage import Storage
-from ckptd_client.conversion.casting import cast, parse_dtype
+from ckptd_client.conversion.casting import cast, parse_dtype, with_own_dtype
 from ckptd_client.conversion.contents import Contents, one_item, whole
 from ckptd_client.conversion.output import creating
+from ckptd_client.conversion.overwriting import check_destination
 from ckptd_client.conversion.stream import Progress
 from ckptd_client.conversion.to_ckptd import write_ckptd
 from ckptd_client.conversion.to_hf import write_hf
@@ -67,7 +69,10 @@ class Target:
             contents = _with_files_from(contents, Storage(self._config))
         if self._dtype:
             contents = cast(contents, self._dtype, self._keep)
-        with creating(self._dest, inputs, self._overwrite, self._progress) as output:
+        check = partial(
+            check_destination, inputs=inputs, files=contents.files, overwrite=self._overwrite
+        )
+        with creating(self._dest, check, self._progress) as output:
             self._writer(contents, output, self._max_shard_bytes)
         return Storage(self._dest).root
 
@@ -110,7 +115,7 @@ def _with_files_from(contents: Contents, folder: Storage) -> Contents:
         # What the model tied depended on the config that it had.
         files = {path: data for path, data in files.items() if path not in (NOTES, own + NOTES)}
     files |= {own + name: folder.read(name) or b"" for name in paths if name != NOTES}
-    return replace(contents, files=files)
+    return with_own_dtype(replace(contents, files=files))
 
 
 def _parse_size(size: int | str) -> int:

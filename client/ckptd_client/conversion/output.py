@@ -1,4 +1,4 @@
-"""A destination that appears whole or not at all, and replaces only what it was asked to."""
+"""A destination that appears whole or not at all."""
 
 import os
 import posixpath
@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ckptd.catalog.listing import inspect
-from ckptd.errors import CheckpointError
-from ckptd.format.names import PIN, folders_of
+from ckptd.format.names import folders_of
 from ckptd.storage import Storage
 from ckptd_client.conversion.stream import Progress, Segment, Streamer, size_of
-from ckptd_client.formats.recognition import companions_in, holds_weights
 
 # Sees a file's windows on their way out.
 Tap = Callable[[str, Iterator[memoryview]], Iterator[memoryview]]
@@ -59,47 +56,21 @@ class Output:
 
 @contextmanager
 def creating(
-    dest: str | os.PathLike[str], inputs: Sequence[Path], overwrite: bool, progress: Progress
+    dest: str | os.PathLike[str], check: Callable[[Path], bool], progress: Progress
 ) -> Iterator[Output]:
+    """`check` raises unless the path may be written, and says whether something is there."""
     path = Storage(dest).root.resolve()
     storage, name = Storage(path.parent), path.name
     draft, aside = (f".{name[:50]}.{secrets.token_hex(4)}.{end}" for end in ("tmp", "old"))
-    _check(path, inputs, overwrite)
+    check(path)
     storage.make_folder("", durable=True)
     try:
         yield (output := Output(storage, draft, progress))
         output.sync()
-        if _check(path, inputs, overwrite) and not all(map(storage.is_file, (name, draft))):
+        if check(path) and not all(map(storage.is_file, (name, draft))):
             storage.move(name, aside)
         storage.move(draft, name)
         storage.sync("")
         storage.remove_tree(aside)
     finally:
         storage.remove_tree(draft)
-
-
-def _check(path: Path, inputs: Sequence[Path], overwrite: bool) -> bool:
-    """Raise unless the destination may be written. Return whether something is there."""
-    if not path.exists():
-        return False
-    storage = Storage(path)
-    names = storage.names("")
-    if path.is_dir() and not names:
-        return True
-    if not overwrite:
-        raise CheckpointError(
-            f"{path} already exists. Choose another destination, or ask to overwrite it."
-        )
-    if any(each.resolve().is_relative_to(path) for each in inputs):
-        raise CheckpointError(f"{path} is being read, and cannot be overwritten. Choose another.")
-    if PIN in names:
-        raise CheckpointError(f"{path} is pinned. Unpin it, or choose another destination.")
-    if not (storage.is_file("") or inspect(storage, "")):
-        # Such as a trainer's output folder, with a model in it and its checkpoints too.
-        others = [n for n in names if len(companions_in(storage, n)) < len(storage.names(n))]
-        if others or not holds_weights(names):
-            raise CheckpointError(
-                f"{path} holds more than a model ({', '.join(sorted(others or names)[:5])}), so it "
-                "is not overwritten. Remove it yourself, or choose another destination."
-            )
-    return True

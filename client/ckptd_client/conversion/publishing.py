@@ -10,6 +10,8 @@ from ckptd.errors import CheckpointError
 from ckptd.format.names import item_folder
 from ckptd_client.conversion.comparison import examine
 from ckptd_client.conversion.contents import Contents
+from ckptd_client.formats.foreign import STATE_DICTS
+from ckptd_client.formats.recognition import MODEL_FOLDER
 from ckptd_client.state.notes import ADAPTER_CONFIG, CONFIG, EMBEDDING, NOTES
 
 _log = logging.getLogger("ckptd")
@@ -39,9 +41,16 @@ def adapter_weights(contents: Contents) -> dict[str, Any]:
         )
     if notes.adapter_names and notes.adapter_names.keys() <= weights.keys():
         return {published: weights[name] for name, published in notes.adapter_names.items()}
-    if not any(map(_NAMED_LORA.search, weights)):
+    if not any(_NAMED_LORA.search(name) or "default" in name.split(".") for name in weights):
         return weights
     # The state dict of a live model, saved by another program.
+    config = contents.config(ADAPTER_CONFIG)
+    is_plain = config.get("bias", "none") == "none" and not config.get("trainable_token_indices")
+    if config.get("peft_type", "LORA") != "LORA" or not is_plain:
+        raise CheckpointError(
+            f"Only PEFT knows which tensors of {contents.path} make this kind of adapter. Load it "
+            "into its model, and call save_pretrained."
+        )
     is_whole = any(".base_layer." in name for name in weights)
     kept = [n for n in weights if not is_whole or ".lora_" in n or ".modules_to_save." in n]
     named = {_without_adapter_name(name): weights[name] for name in kept}
@@ -51,7 +60,11 @@ def adapter_weights(contents: Contents) -> dict[str, Any]:
             "its model, and call save_pretrained."
         )
     if is_whole:
-        _log.warning("The base model in %s is taken to be frozen, and left out.", contents.path)
+        _log.warning(
+            "The base model in %s is left out. The adapter is wrong if any of that was trained or "
+            "resized.",
+            contents.path,
+        )
     return named
 
 
@@ -75,7 +88,18 @@ def model_weights(contents: Contents) -> dict[str, Any]:
                 "tie_word_embeddings to false in a copy of the config, and name its folder with "
                 "--config."
             )
-    return {name: value for name, value in weights.items() if name not in ties}
+    prefix, *others = {name.partition(".")[0] for name in weights} or {""}
+    if contents.item in STATE_DICTS and not others:
+        _log.warning(
+            "Every key begins with %r. If the model's own do not, use --item %s.%s.",
+            *(prefix, contents.item, prefix),
+        )
+    return published(contents, {n: value for n, value in weights.items() if n not in ties})
+
+
+def published(contents: Contents, weights: dict[str, Any]) -> dict[str, Any]:
+    names = contents.notes.published_names
+    return {names.get(name, name): value for name, value in weights.items()}
 
 
 def companion_files(contents: Contents) -> dict[str, bytes]:
@@ -105,7 +129,7 @@ def _files_in(contents: Contents, folder: str) -> dict[str, bytes]:
 
 
 def _is_at_the_top(path: str) -> bool:
-    return "/" not in path or path.startswith("additional_chat_templates/")
+    return "/" not in path or bool(MODEL_FOLDER.fullmatch(path.partition("/")[0]))
 
 
 def _without_adapter_name(name: str) -> str:

@@ -32,7 +32,7 @@ def write_hf(contents: Contents, output: Output, max_shard_bytes: int) -> None:
         shards = {"adapter_model.safetensors": tensors}  # PEFT reads no index.
     else:
         shards = _named(_cut(tensors, max_shard_bytes))
-        if CONFIG not in files:
+        if not files.get(CONFIG):
             _log.warning(
                 "%s has no %s, which from_pretrained needs. Supply one with --config.",
                 *(contents.path, CONFIG),

@@ -96,11 +96,23 @@ def _nest(source: Foreign, leaves: dict[Key, Any], depth: int) -> Any:
             raise CorruptError(f"{source.path} has both a value and entries at {key}")
         children[key[depth]][key] = leaf
     found = {name: _nest(source, each, depth + 1) for name, each in children.items()}
+    _number_parameters(found)
     positions = [name for name in found if type(name) is int]
     # An empty dict leaves a gap in its list.
     if len(positions) == len(found) and max(positions) < len(found) + _MOST_GAPS:
         return [found.get(position, {}) for position in range(max(positions) + 1)]
     return found
+
+
+def _number_parameters(optimizer: dict[Any, Any]) -> None:
+    """An optimizer's state is keyed as its groups list their parameters, or torch ignores it."""
+    match optimizer:
+        case {"state": dict(state), "param_groups": [*groups]}:
+            listed = (group.get("params") for group in groups if isinstance(group, dict))
+            numbers = {
+                str(p): p for each in listed if type(each) is list for p in each if type(p) is int
+            }
+            optimizer["state"] = {numbers.get(name, name): each for name, each in state.items()}
 
 
 def _leaf(source: Foreign, name: str, leaf: _Tensor | _Archive) -> Any:

@@ -21,6 +21,8 @@ from ckptd_client.state.flatten import Flat, flatten
 
 # The item that a model's own files are taken for.
 MODEL = "model"
+# What Lightning and many scripts call theirs.
+STATE_DICTS = ("state_dict", "model_state_dict")
 
 
 class Place(NamedTuple):
@@ -82,6 +84,8 @@ class Foreign(Source):
             return
         if self.is_one_model:
             weights = self._items.pop(MODEL)
+        elif item != BARE and (usual := [n for n in STATE_DICTS if n in self._items]):
+            weights = self._items.pop(usual[0])
         else:
             bare = self._items.get(BARE, {})
             weights = {n: bare.pop(n) for n in list(bare) if isinstance(bare[n], torch.Tensor)}

@@ -14,7 +14,7 @@ from ckptd.errors import CorruptError, NotFoundError
 from ckptd.format.names import is_name
 from ckptd.storage import Storage
 from ckptd_client.formats.dcp_files import METADATA, read_dcp
-from ckptd_client.formats.foreign import Foreign
+from ckptd_client.formats.foreign import MODEL, Foreign
 from ckptd_client.formats.safetensors_files import (
     check_numbering,
     files_in_index,
@@ -34,7 +34,10 @@ _MODEL_FILES = (
 _NESTS = ("", "policy/weights", "weights")
 _NESTED = ("model/consolidated", "model", "consolidated")
 _COMPANION = re.compile(r".*\.(json|txt|model|jinja|py|tiktoken|md|spm|codes)|(LICENSE|NOTICE).*")
-_NO_COMPANION = re.compile(r".*\.index\.json|trainer_state\.json|manifest\.json|fqn_to_.*")
+_NO_COMPANION = re.compile(r".*\.index\.(\w+\.)?json|trainer_state\.json|manifest\.json|fqn_to_.*")
+
+# Subfolders that belong to a model: chat templates, and the modules of Sentence Transformers.
+MODEL_FOLDER = re.compile(r"additional_chat_templates|\d+_\w+")
 
 
 class Other(NamedTuple):
@@ -48,25 +51,28 @@ class Other(NamedTuple):
 Found = Entry | Other
 
 
-def find_all(path: str | os.PathLike[str]) -> list[Found]:
-    """The checkpoint at a path, or else those under it, oldest first. Never none."""
+def find_all(path: str | os.PathLike[str], *, prefer_steps: bool = False) -> list[Found]:
+    """The checkpoint at a path, or else those under it, oldest first. Never none.
+
+    A folder may hold both a final model and its steps. `prefer_steps` chooses between them.
+    """
     if isinstance(path, Checkpoint) and path.id:
         return [find_again(path)]
     storage = Storage(path)
     root = storage.root
     if storage.is_file(""):
-        return [Other(root, _step_in(root.stem) or _step_in(root.parent.name), None)]
+        return [Other(root, _number_in(root.stem) or _step_in(root.parent.name), None)]
     if ours := [itself] if (itself := inspect(storage, "")) else entries(storage):
         return list(ours)
-    if (inner := _weights_in(storage, "")) is not None:
-        step = next(filter(None, (_step_in(name) for name in root.parts[:-4:-1])), 0)
-        return [Other(root, step, inner)]
     names = sorted(storage.names(""))
     steps = [
         Other(root / name, _step_in(name), inner)
         for name in filter(_STEP.fullmatch, names)
         if (inner := _weights_in(storage, name)) is not None
     ]
+    if (inner := _weights_in(storage, "")) is not None and not (steps and prefer_steps):
+        step = next(filter(None, (_step_in(name) for name in root.parts[:-4:-1])), 0)
+        return [Other(root, step, inner)]
     if not steps:
         shown = [name for name in names if name != ".ckptd"]
         holds = f"holds only {', '.join(shown[:8])}{', ...' * (len(shown) > 8)}"
@@ -113,6 +119,12 @@ def _step_in(name: str) -> int:
     return int(found[1]) if (found := _STEP.fullmatch(name)) else 0
 
 
+def _number_in(stem: str) -> int:
+    """As in epoch_10.pt, or epoch=3-step=400.ckpt."""
+    numbers = re.findall(r"(?:step|checkpoint|ckpt|epoch|iter)[-_=]?(\d{1,18})", stem)
+    return int(numbers[-1]) if numbers else 0
+
+
 def _weights_in(storage: Storage, top: str) -> str | None:
     """The folder within `top` that has the weights."""
     inners = [posixpath.join(a, b).rstrip("/") for a in _NESTS for b in ("", *_NESTED)]
@@ -130,6 +142,10 @@ def _open_file(found: Other) -> Foreign:
     source = Foreign(Storage(found.path.parent), found.path.name, found.step)
     if found.path.name in _MODEL_FILES:
         source.files = companions_in(source.storage, "")
+    if found.path.suffix == ".distcp":
+        raise NotFoundError(f"{found.path} is one file of a DCP checkpoint. Pass its folder.")
+    if re.search(r"-of-(?!0*1\.)\d+\.", found.path.name):
+        source.doubts.append("is one of several files. Pass its folder for the whole model")
     _add_weights(source, found.path.name)
     return source
 
@@ -139,8 +155,16 @@ def _open_folder(found: Other, inner: str) -> Foreign:
     names = sorted(storage.names(inner))
     for folder in (posixpath.join(inner, ".hf_metadata"), inner):
         source.files |= companions_in(storage, folder)
-    templates = "additional_chat_templates"
-    source.files |= companions_in(storage, posixpath.join(inner, templates), templates)
+    for name in filter(MODEL_FOLDER.fullmatch, names):
+        source.files |= companions_in(storage, posixpath.join(inner, name), name)
+    unread = [name for name in names if name.endswith((".pt", ".pth"))]
+    unread += [
+        n
+        for n in names
+        if MODEL_FOLDER.fullmatch(n) and holds_weights(storage.names(posixpath.join(inner, n)))
+    ]
+    if unread:
+        source.doubts.append(f"also holds tensors that are not read, in {', '.join(unread[:5])}")
     standard = [n for n in _MODEL_FILES if n in names]
     standard += [n for n in names if n.endswith(".safetensors.index.json")]
     if any(map(METADATA.fullmatch, names)):
@@ -171,7 +195,7 @@ def _add_weights(source: Foreign, path: str) -> None:
             head = file.read(32)
         if is_torch_file(head):
             state = read_torch_file(source, path)
-            is_model = posixpath.basename(path) in _MODEL_FILES
+            is_model = posixpath.basename(path) in _MODEL_FILES and MODEL not in state
             (source.add_model if is_model else source.add_state)(state)
         elif is_safetensors(head):
             source.add_model(read_safetensors(source, [path]))

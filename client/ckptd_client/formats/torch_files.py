@@ -2,9 +2,11 @@
 
 import pickle
 import re
+import threading
 import zipfile
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import PosixPath
 from typing import IO, Any
@@ -15,6 +17,7 @@ from ckptd.errors import CheckpointError, CorruptError
 from ckptd.format.geometry import Box, extent
 from ckptd.format.names import Key, dotted
 from ckptd_client.formats.foreign import Chunk, Foreign, Place
+from ckptd_client.formats.numpy_pickles import STAND_INS
 from ckptd_client.formats.standins import map_tensors
 from ckptd_client.state.codecs import Unreadable
 from ckptd_client.state.tensors import PLAIN, carrier
@@ -22,6 +25,7 @@ from ckptd_client.state.tensors import PLAIN, carrier
 _ZIP = b"PK\x03\x04"
 _LEGACY = re.compile(rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
 _HARMLESS = (Namespace, PosixPath)
+_lock = threading.Lock()
 
 
 def is_torch_file(head: bytes) -> bool:
@@ -30,9 +34,8 @@ def is_torch_file(head: bytes) -> bool:
 
 def unpickle(file: IO[bytes], device: str) -> Any:
     """Onto the device "meta", no tensor is read. Raises ValueError, with the cause."""
-    allowed = torch.serialization.get_safe_globals()
     try:
-        with torch.serialization.safe_globals([kind for kind in _HARMLESS if kind not in allowed]):
+        with _allowing_more():
             return torch.load(file, map_location=device, weights_only=True)
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
@@ -42,6 +45,17 @@ def unpickle(file: IO[bytes], device: str) -> Any:
         ) from None
     except Exception as error:  # A damaged pickle can raise anything.
         raise ValueError(f"it is damaged, or not from torch.save: {error!r:.200}") from None
+
+
+@contextmanager
+def _allowing_more() -> Iterator[None]:
+    """torch has one list for the whole process, which is as it was afterwards."""
+    with _lock:
+        allowed = torch.serialization.get_safe_globals()
+        more: list[Any] = [kind for kind in _HARMLESS if kind not in allowed]
+        has_numpy = any(getattr(each, "__module__", "").startswith("numpy") for each in allowed)
+        with torch.serialization.safe_globals(more if has_numpy else [*more, *STAND_INS]):
+            yield
 
 
 def place_of(tensor: torch.Tensor, path: str, start: int = 0) -> Place:

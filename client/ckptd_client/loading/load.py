@@ -11,7 +11,7 @@ from ckptd.catalog.reader import Reader
 from ckptd.errors import MismatchError
 from ckptd.format.names import dotted
 from ckptd.storage import Storage
-from ckptd_client.formats.foreign import Foreign
+from ckptd_client.formats.foreign import STATE_DICTS, Foreign
 from ckptd_client.formats.recognition import Found, find_all, open_found
 from ckptd_client.loading import strictness
 from ckptd_client.loading.fill import run_fills
@@ -103,7 +103,7 @@ class _Attempt:
 
     def match(self) -> tuple[list[Finding], int, list[str]]:
         reader = open_found(self._entry, quietly=self._ranks.rank > 0)
-        if isinstance(reader, Foreign) and not self._rename:
+        if isinstance(reader, Foreign) and not (self._rename or self._state.keys() & STATE_DICTS):
             reader.call_weights(item_for_weights(self._state))
         self.step = reader.step
         is_same_world = reader.world_size == self._ranks.size

@@ -17,7 +17,7 @@ from ckptd_client.loading.saved import DIFFERS, Label, Rename, Saved
 from ckptd_client.loading.spelling import respell
 from ckptd_client.loading.targets import Targets
 from ckptd_client.loading.values import module_metadata, refill
-from ckptd_client.state.adapter import Adapter, objection
+from ckptd_client.state.adapter import Adapter, is_peft, objection
 from ckptd_client.state.companions import is_processor
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded, undeclared
 from ckptd_client.state.flatten import label_of
@@ -150,10 +150,12 @@ class Matcher:
         loads = []
         has_own_namespace = cache(partial(self._has_own_namespace, saved))
         for module in modules:
+            if self._is_foreign and isinstance(module, Adapter):
+                module = module.widened(saved.all_labels())
             state, found = survey(module)
             if len(modules) == 1 and self._may_be_spelled_otherwise(saved):
                 saved = respell(saved, key[-1], [entry.name for entry in found.entries], module)
-            if isinstance(module, Adapter):
+            if is_peft(unwrapped(module)):
                 self._check_base(module, key)
             finishes = {}
             for (raw, value), entry in zip(state.items(), found.entries, strict=True):
@@ -200,12 +202,12 @@ class Matcher:
         )
         return self._is_foreign or not (self._rename or was_module)
 
-    def _check_base(self, module: Adapter, key: Key) -> None:
+    def _check_base(self, module: nn.Module, key: Key) -> None:
         source = self._targets.reader
         config, notes = (path_for(source, str(key[0]), name) for name in (ADAPTER_CONFIG, NOTES))
         settings = parse_config(source, config) if config else {}
         known = parse_notes(source.file(notes) if notes else None, str(source.path))
-        if reason := objection(unwrapped(module), settings, known):
+        if reason := objection(module, settings, known):
             self._targets.report("mismatched", key, reason)
 
     def _report_unwanted(self, saved: Saved, key: Key, labels: Collection[Label]) -> None:

@@ -1,5 +1,5 @@
 """The other ways in which programs spell a model's keys: with a wrapper's prefix, without a
-Hugging Face model's own, or as in PEFT's file.
+Hugging Face model's own, or as in the files of Transformers and PEFT.
 """
 
 import re
@@ -12,11 +12,15 @@ from ckptd.format.names import BARE
 from ckptd_client.formats.foreign import MODEL
 from ckptd_client.loading.saved import Label, Saved
 from ckptd_client.state import adapter
+from ckptd_client.state.companions import is_pretrained, published_names
 from ckptd_client.state.declarations import undeclared
 from ckptd_client.state.modules import as_modules, unwrapped
 from ckptd_client.state.tensors import TENSORS
 
-_WRAPPERS = ("module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module.")
+# Longest first.
+WRAPPER_PREFIXES = ("module._orig_mod.", "_orig_mod.module.", "module.", "_orig_mod.")
+# PEFT saves a wrapped embedding a second time, under the names of its wrapper.
+_PEFT_COPIES = r"\.(modules_to_save|original_module)\."
 
 
 class Respelled(Saved):
@@ -46,9 +50,8 @@ def respell(
         if (count := sum(spelling.get(label, label) in present for label in labels)) > most:
             best, most = spelling, count
     # Transformers lists the keys that old files have and the model no longer does.
-    return Respelled(
-        saved, best, list(getattr(model, "_keys_to_ignore_on_load_unexpected", ()) or ())
-    )
+    stale = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    return Respelled(saved, best, stale + [_PEFT_COPIES] * isinstance(module, adapter.Adapter))
 
 
 def item_for_weights(state: Mapping[str, Any]) -> str:
@@ -62,8 +65,13 @@ def item_for_weights(state: Mapping[str, Any]) -> str:
 
 def _spellings(item: Label, labels: Sequence[Label], model: Any) -> Iterator[Mapping[Any, str]]:
     own = f"{getattr(model, 'base_model_prefix', '')}."
-    for prefix in ("", f"{item}.", own, *_WRAPPERS):
+    for prefix in ("", f"{item}.", own, *WRAPPER_PREFIXES):
         yield {label: f"{prefix}{label}" for label in labels}
     yield {label: str(label).removeprefix(own) for label in labels}
     if model is not None and adapter.is_peft(model):
         yield adapter.describe(model).notes.adapter_names
+    elif is_pretrained(model):
+        yield published_names(model)
+        old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+        for prefix in ("", own):
+            yield {n: prefix + re.sub("|".join(old), lambda m: old[m[0]], str(n)) for n in labels}

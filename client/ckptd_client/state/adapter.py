@@ -2,8 +2,11 @@
 
 import copy
 import re
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +15,7 @@ from torch import nn
 
 from ckptd_client.state.codecs import dtype_name
 from ckptd_client.state.modules import survey, unwrapped
-from ckptd_client.state.notes import SCALING, Notes, Sample
+from ckptd_client.state.notes import EMBEDDING, SCALING, Notes, Sample
 from ckptd_client.state.tensors import UnsupportedError, localize
 
 _SAMPLED_TENSORS = 64
@@ -35,6 +38,13 @@ class Adapter(nn.Module):
                 "get_peft_model returned, or put the model itself in the state."
             )
         self._adapted = model
+        self._also: Collection[object] = ()
+
+    def widened(self, names: Collection[object]) -> "Adapter":
+        """With those of the base's tensors too. PEFT's own files may hold its embeddings."""
+        wider = Adapter(self._adapted)
+        wider._also = names
+        return wider
 
     def state_dict(self, *, keep_vars: bool = False) -> dict[str, Any]:  # type: ignore[override]
         state, found = survey(self._adapted)
@@ -43,7 +53,7 @@ class Adapter(nn.Module):
         return {
             key: value if keep_vars or not isinstance(value, torch.Tensor) else value.detach()
             for name, (key, value) in zip(names, state.items(), strict=True)
-            if name in ours
+            if name in ours or name in self._also
         }
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
@@ -73,7 +83,7 @@ def describe(model: Any, state: dict[str, Any] | None = None) -> Description:
     state = state_of(model) if state is None else state
     known = _descriptions.get(model, Description())
     trainable = {name for name, value in state.items() if getattr(value, "requires_grad", False)}
-    configs = model.peft_config, _active(model)
+    configs = model.peft_config, _active(model), _is_merged(model)
     if known.configs != configs or not trainable <= known.saved:
         known = _describe(model, state, (trainable | known.saved) & state.keys())
         known.configs = copy.deepcopy(configs)
@@ -81,27 +91,37 @@ def describe(model: Any, state: dict[str, Any] | None = None) -> Description:
     return known
 
 
-def objection(model: Any, config: dict[str, Any], notes: Notes) -> str | None:
+def objection(module: nn.Module, config: dict[str, Any], notes: Notes) -> str | None:
     """Why an adapter that was saved with this config and these notes does not fit the model."""
-    ours = describe(model).config
+    ours = describe(model := unwrapped(module)).config
     for name in SCALING:
         if name in config and ours.get(name) != config[name]:
             return f"its {name} is {ours.get(name)!r} here, and {config[name]!r} as saved"
+    if not isinstance(module, Adapter):
+        is_unlike = bool(config) and notes.is_merged != _is_merged(model)
+        return (
+            "its adapter is merged on one side only. Call merge_adapter or unmerge_adapter"
+            if is_unlike
+            else None
+        )
     saved, state = config.get("base_model_name_or_path"), state_of(model)
     for name, sample in notes.base.items():
         found = _sample(state.get(name))
-        if name not in state or (found and not _agree(found, sample)):
-            return f"it was trained on another base model ({saved or 'unnamed'}), as {name} shows"
+        if name not in state or (found and not agree(found, sample)):
+            return (
+                f"it was trained on another base model ({saved or 'unnamed'}), as {name} shows. "
+                "If the base makes that at random, seed it, or name it in modules_to_save"
+            )
     return None
 
 
 def _describe(model: Any, state: dict[str, Any], trained: set[str]) -> Description:
-    active, notes = _active(model), Notes()
+    (active, *more), notes = _active(model), Notes(is_merged=_is_merged(model))
     names = {}
     for adapter in model.peft_config:
         names[adapter], obstacle = _file_names(model, state, adapter)
         if adapter == active:
-            notes.adapter_obstacle = obstacle
+            notes.adapter_obstacle = "several adapters are active at once" if more else obstacle
     of_adapters = {name for each in names.values() for name in each}
     of_others = re.compile(
         "|".join(rf"\.{re.escape(a)}(\.|$)" for a in names if a != active) or "$^"
@@ -116,7 +136,8 @@ def _describe(model: Any, state: dict[str, Any], trained: set[str]) -> Descripti
     extras = {n: n for n in state if n in saved - of_adapters and not of_others.search(n)}
     notes.adapter_names = {n: prefix + each for n, each in (names[active] | extras).items()}
     frozen = [n for n, value in state.items() if isinstance(value, nn.Parameter) and n not in saved]
-    for name in frozen[:: len(frozen) // _SAMPLED_TENSORS + 1]:
+    sampled = [*frozen[:: len(frozen) // _SAMPLED_TENSORS + 1], *filter(EMBEDDING.search, frozen)]
+    for name in [] if notes.is_merged else sampled:
         if sample := _sample(state[name]):
             notes.base[name] = sample
     return Description(None, saved, _config(model, active), notes)
@@ -132,18 +153,27 @@ def _file_names(model: Any, state: dict[str, Any], adapter: str) -> tuple[dict[s
     if config.is_prompt_learning:
         is_table = list(own) == [f"prompt_encoder.{adapter}.embedding.weight"]
         return (dict.fromkeys(own, "prompt_embeddings"), "") if is_table else (own, obstacle)
-    # PEFT would gather sharded tensors, and one rank must not. So it gets tensors with no values.
+    # Under its tensor parallelism it would gather, and one rank must not.
     if not any(hasattr(module, "_tp_info") for module in model.modules()):
-        blanks = {
-            name: torch.empty(value.shape, device="meta")
-            for name, value in state.items()
-            if isinstance(value, torch.Tensor)
-        }
-        names = {id(blank): name for name, blank in blanks.items()}
-        with suppress(Exception):  # What it does with values varies by method.
-            found = get_peft_model_state_dict(model, blanks, adapter, save_embedding_layers=False)
-            return {names[id(blank)]: name for name, blank in found.items()}, ""
+        select = partial(
+            get_peft_model_state_dict, model, adapter_name=adapter, save_embedding_layers=False
+        )
+        if names := renaming(state, select):
+            return names, ""
     return own, obstacle
+
+
+def renaming(state: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, str] | None:
+    """The names that `convert` gives tensors, unless it computes any. It gets none with values."""
+    blanks = {
+        name: torch.empty(value.shape, device="meta")
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+    names = {id(blank): name for name, blank in blanks.items()}
+    with suppress(Exception):  # Whatever it raises for want of values.
+        return {names[id(blank)]: name for name, blank in convert(dict(blanks)).items()}
+    return None
 
 
 def _resized_embeddings(model: Any, state: dict[str, Any]) -> set[str]:
@@ -172,9 +202,14 @@ def _config(model: Any, adapter: str) -> dict[str, Any]:
     return config
 
 
-def _active(model: Any) -> str:
+def _active(model: Any) -> list[str]:
     names = model.active_adapters
-    return str((names() if callable(names) else names)[0])
+    return list(names() if callable(names) else names)
+
+
+def _is_merged(model: nn.Module) -> bool:
+    layers = (module for module in model.modules() if "merged_adapters" in vars(module))
+    return any(layer.merged_adapters for layer in islice(layers, 1))
 
 
 def state_of(model: nn.Module) -> dict[str, Any]:
@@ -183,16 +218,18 @@ def state_of(model: nn.Module) -> dict[str, Any]:
 
 
 def _sample(tensor: Any) -> Sample | None:
-    """A tensor's first values, if this rank holds them."""
+    """A tensor's first values, and those of its last row, as far as this rank holds them."""
     with suppress(UnsupportedError):
         for offset, piece in localize(tensor).pieces[:1]:
             if piece.is_floating_point() and piece.ndim and piece.numel() and not any(offset):
-                values = piece.detach()[(0,) * (piece.ndim - 1)][:_SAMPLED_VALUES]
+                rows = piece.detach().view(1, -1) if piece.ndim == 1 else piece.detach().flatten(1)
+                is_whole = piece.shape == tensor.shape
+                values = rows[:, :_SAMPLED_VALUES][[0, -1] if is_whole else [0]].flatten()
                 return Sample(dtype_name(piece.dtype), values.double().nan_to_num().tolist())
     return None
 
 
-def _agree(a: Sample, b: Sample) -> bool:
+def agree(a: Sample, b: Sample) -> bool:
     """The same base may have been loaded in another precision."""
     slack = 0 if a.dtype == b.dtype else 2**-7
     pairs = zip(a.values, b.values, strict=False)

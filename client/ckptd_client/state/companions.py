@@ -26,10 +26,9 @@ from ckptd_client.state.tensors import PLAIN
 Files = dict[str, bytes]
 
 _log = logging.getLogger("ckptd")
-_PROCESSORS = {
-    *("PreTrainedTokenizerBase", "ProcessorMixin", "ImageProcessingMixin"),
-    *("FeatureExtractionMixin", "BaseVideoProcessor"),
-}
+_EXTRACTORS = {"ImageProcessingMixin", "FeatureExtractionMixin", "BaseVideoProcessor"}
+_PROCESSORS = {"PreTrainedTokenizerBase", "ProcessorMixin", *_EXTRACTORS}
+_PARTS = ("image_processor", "feature_extractor", "video_processor")
 # By the id of their owner, with what they were made from.
 _made: dict[int, tuple[object, Files]] = {}
 
@@ -53,14 +52,26 @@ def files_for(value: Any) -> Files:
     for model in map(unwrapped, as_modules(value)):
         if adapter.is_peft(model):
             return _remembered(model, adapter.describe(model), _adapter_files)
-        if _is_pretrained(model):
+        if is_pretrained(model):
             traits = model.config, getattr(model, "generation_config", None), model.dtype
             return _remembered(model, traits, _model_files)
     return {}
 
 
-def _is_pretrained(model: Any) -> bool:
+def is_pretrained(model: Any) -> bool:
     return "PreTrainedModel" in _lineage(model.__class__)
+
+
+def published_names(model: Any) -> dict[str, str]:
+    """The keys that save_pretrained renames. None, if it also rearranges tensors."""
+
+    def revert(state: dict[str, Any]) -> Any:
+        from transformers.core_model_loading import revert_weight_conversion  # From version 5.
+
+        return revert_weight_conversion(model, state)
+
+    found = adapter.renaming(adapter.state_of(model), revert)
+    return {name: published for name, published in (found or {}).items() if name != published}
 
 
 @cache
@@ -75,7 +86,7 @@ def _remembered(owner: Any, traits: object, make: Callable[[Any], Files]) -> Fil
         return _made[id(owner)][1]
     try:
         files = make(owner)
-    except (TypeError, ValueError) as error:  # No reason to lose a checkpoint.
+    except Exception as error:  # No reason to lose a checkpoint.
         _log.warning("The files of a %s are not saved: %s", type(owner).__name__, error)
         files = {}
     _made[id(owner)] = copy.deepcopy(traits), files
@@ -87,7 +98,9 @@ def _processor_traits(processor: Any) -> object:
     names = ("special_tokens_map", "chat_template", "padding_side", "model_max_length")
     added = len(getattr(tokenizer, "added_tokens_decoder", ()))
     template = getattr(processor, "chat_template", None)
-    return added, template, [getattr(tokenizer, name, None) for name in names]
+    parts = [getattr(processor, name, processor) for name in _PARTS]
+    settings = [part.to_json_string() for part in parts if _EXTRACTORS & _lineage(part.__class__)]
+    return added, template, settings, [getattr(tokenizer, name, None) for name in names]
 
 
 def _processor_files(processor: Any) -> Files:
@@ -109,7 +122,8 @@ def _model_files(model: Any) -> Files:
         settings = json.loads(generation.to_json_string())
         settings.pop("compile_config", None)
         files["generation_config.json"] = to_json(settings)
-    files[NOTES] = msgspec.json.encode(Notes(tied=getattr(model, "all_tied_weights_keys", {})))
+    notes = Notes(getattr(model, "all_tied_weights_keys", {}), published_names(model))
+    files[NOTES] = msgspec.json.encode(notes)
     return files
 
 

@@ -30,11 +30,15 @@ class Notes(msgspec.Struct, omit_defaults=True):
 
     # Each name that the model ties when it loads, and the name it ties it to.
     tied: dict[str, str] = {}
+    # The keys that Transformers' own files have other names for.
+    published_names: dict[str, str] = {}
     # The name in PEFT's file of each tensor that belongs there.
     adapter_names: dict[str, str] = {}
     # Why no such file can be made, if none can.
     adapter_obstacle: str = ""
-    # The first values of some of the frozen base's tensors.
+    # Whether the adapter had been added into the base's weights.
+    is_merged: bool = False
+    # The first and last values of some of the frozen base's tensors.
     base: dict[str, Sample] = {}
 
 
