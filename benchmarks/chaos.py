@@ -30,7 +30,7 @@ import torch.distributed as dist
 
 from ckptd.catalog import recovery
 from ckptd.catalog.listing import entries
-from ckptd.storage import Storage
+from ckptd.storage import open_storage
 from ckptd_client import CheckpointError, Client, NotFoundError, PerRank, Save, Sharded, read
 
 RANKS = (0, 1)
@@ -196,7 +196,7 @@ class Cluster:
     def audit(self) -> None:
         """Read back all that is listed. Daemons that live go on committing and pruning."""
         self._listen()
-        storage, latest = Storage(self._folder / "root"), Stamp(0, 0)
+        storage, latest = open_storage(self._folder / "root"), Stamp(0, 0)
         for entry in entries(storage):
             try:
                 checkpoint = entry.checkpoint()

@@ -56,6 +56,8 @@ class Hello(Message):
     policy: Policy
     # The first save that this connection will hand over.
     counter: Count
+    # A bucket's endpoint and credentials.
+    settings: dict[str, str] = {}
 
 
 class Part(Message):
@@ -71,6 +73,8 @@ class Part(Message):
     # An encoded Shard. One without a path is a sample: hashed, but not written.
     shard: bytes
     sums: bytes | None = None
+    # The checkpoint's, which a bucket needs before any file.
+    name: str = ""
 
 
 class Seal(Message):

@@ -1,11 +1,12 @@
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from support import worlds
+from support import buckets, worlds
 from support.daemons import Daemon
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -54,3 +55,17 @@ def start_daemon(tmp_path):
 def daemon(start_daemon):
     """A daemon of the test's own, to pause or kill."""
     return start_daemon()
+
+
+@pytest.fixture(scope="session", params=buckets.SERVERS)
+def server(request, tmp_path_factory):
+    started = buckets.Server(request.param, tmp_path_factory.mktemp(request.param))
+    yield started
+    started.stop()
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    """The URL of a new root, with the environment set to reach it."""
+    server.point_at(monkeypatch)
+    return f"s3://{buckets.BUCKET}/{uuid.uuid4().hex}/run"

@@ -12,7 +12,7 @@ from ckptd.catalog.listing import find
 from ckptd.catalog.runs import claim_run
 from ckptd.catalog.verify import verify
 from ckptd.format.names import SaveId
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 from ckptd_client import Client, checkpoints
 from support.commands import ckpt
 from support.daemons import wait_until
@@ -60,7 +60,7 @@ def test_verify_catches_any_flip_or_change_of_length(tmp_path):
         at = chance.randrange(len(sound) - (path.name == "manifest.json"))
         flipped = sound[:at] + bytes([sound[at] ^ (1 << chance.randrange(8))]) + sound[at + 1 :]
         path.write_bytes(chance.choice([flipped, flipped, sound[:at], sound + b"x"]))
-        [fault] = verify(find(Storage(copy)), lambda *_: None)
+        [fault] = verify(find(PosixStorage(copy)), lambda *_: None)
         assert str(path) in fault
         path.write_bytes(sound)
 
@@ -86,7 +86,7 @@ def test_mistakes_are_explained_and_delete_nothing(run):
 
 
 def test_recover_commits_what_has_all_its_votes(root):
-    claim_run(Storage(root))
+    claim_run(PosixStorage(root))
     for rank in (0, 1):
         hand_over(root, SaveId(1, 0), rank)
     assert ckpt("recover", root, "--json") == {

@@ -15,11 +15,11 @@ from ckptd.catalog.pruning import is_pinned, remove, set_pinned
 from ckptd.catalog.runs import claim_run, sees_run
 from ckptd.catalog.watch import Published, Watch
 from ckptd.format.checksums import digest
-from ckptd.format.index import Attachment
+from ckptd.format.index import Attachment, decode_index
 from ckptd.format.names import SaveId
 from ckptd.format.retention import Policy
 from ckptd.format.tally import Tally
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 from support.simulation import (
     Disk,
     Interleaving,
@@ -46,12 +46,12 @@ def no_patience(monkeypatch):
 
 @pytest.fixture
 def claimed(root):
-    claim_run(Storage(root))
+    claim_run(PosixStorage(root))
     return root
 
 
 def recover(root):
-    return recovery.recover(Storage(root), timeout=60)
+    return recovery.recover(PosixStorage(root), timeout=60)
 
 
 @pytest.mark.parametrize("aftermath", ["crash", "power_loss", "power_loss_with_names"])
@@ -73,7 +73,7 @@ def test_a_crash_at_any_step_tears_nothing_and_loses_nothing(root, tmp_path, way
 
     with pytest.MonkeyPatch.context() as patch:
         intercept(patch, around)
-        claim_run(Storage(root))
+        claim_run(PosixStorage(root))
         for save_id in (FIRST, SECOND):
             assert isinstance(commit(root, save_id, **WAYS[way]), Published)
             acknowledged.append(save_id)
@@ -84,7 +84,7 @@ def test_a_crash_at_any_step_tears_nothing_and_loses_nothing(root, tmp_path, way
     for scene, last_acknowledged in scenes:
         before = whole_saves(scene)
         assert max(before) >= last_acknowledged
-        had_all_votes = len(SaveFolder(Storage(scene), SECOND).voters()) == 2
+        had_all_votes = len(SaveFolder(PosixStorage(scene), SECOND).voters()) == 2
         recover(scene)
         after = whole_saves(scene)
         assert max(after) == (SECOND if had_all_votes else max(before))
@@ -121,19 +121,19 @@ def test_daemons_a_recoverer_and_retention_may_race_in_any_order(tmp_path, monke
     monkeypatch.setattr(os, "fsync", lambda _: None)
     intercept(monkeypatch, around)
     for seed in range(int(os.environ.get("INTERLEAVINGS", "60"))):
-        claim_run(Storage(root := tmp_path / str(seed)))
+        claim_run(PosixStorage(root := tmp_path / str(seed)))
         commit(root, FIRST, **options)
         actors = {
             "leader": partial(daemon, root, 0, True),
             "follower": partial(daemon, root, 1, False),
             "second hand-over": partial(daemon, root, 1, False),
             "recoverer": lambda root=root: [recover(root) for _ in range(3)],
-            "lister": lambda root=root: [entries(Storage(root)) for _ in range(8)],
+            "lister": lambda root=root: [entries(PosixStorage(root)) for _ in range(8)],
         }
         if seed % 3 == 0:
             actors["deadline"] = lambda root=root: [
-                *(entries(Storage(root)) for _ in range(20)),
-                SaveFolder(Storage(root), SECOND).abort("too late"),
+                *(entries(PosixStorage(root)) for _ in range(20)),
+                SaveFolder(PosixStorage(root), SECOND).abort("too late"),
             ]
         results = (interleaving := Interleaving(seed)).run(actors)
 
@@ -147,7 +147,7 @@ def test_daemons_a_recoverer_and_retention_may_race_in_any_order(tmp_path, monke
         recover(root)
         expected = committed[-1:] if way in ("pruned", "overwritten") else committed
         assert whole_saves(root) == expected, seed
-        assert "name" not in options or entries(Storage(root))[-1].path.name == "last", seed
+        assert "name" not in options or entries(PosixStorage(root))[-1].path.name == "last", seed
         endings.add(len(committed))
         shutil.rmtree(root)
     assert endings == {2, 3}
@@ -171,12 +171,13 @@ def counted(save):
     tally = Tally(save.id)
     for rank in range(2):
         hand_over(save.storage.root, save.id, rank)
-        tally.add(*save.read_vote(rank))
+        ballot, tally.listings[ballot.listing], digest = save.read_vote(rank)
+        tally.add(ballot, digest)
     return tally.manifest()
 
 
 def test_a_slow_daemon_does_not_revive_a_published_save(claimed):
-    manifest = counted(save := SaveFolder(Storage(claimed), FIRST))
+    manifest = counted(save := SaveFolder(PosixStorage(claimed), FIRST))
     save.commit(manifest)
     save.storage.move(save.draft, manifest.name)
     with pytest.raises(FileNotFoundError):
@@ -185,13 +186,13 @@ def test_a_slow_daemon_does_not_revive_a_published_save(claimed):
 
 
 def test_the_first_outcome_is_what_everyone_is_told_for_good(claimed):
-    manifest = counted(aborted := SaveFolder(Storage(claimed), FIRST))
+    manifest = counted(aborted := SaveFolder(PosixStorage(claimed), FIRST))
     assert aborted.abort("first") == aborted.commit(manifest) == Abort("first")
     commit(claimed, SECOND)
     commit(claimed, THIRD, Policy(keep_last=1))
     recover(claimed)
     assert whole_saves(claimed) == [THIRD]
-    assert SaveFolder(Storage(claimed), SECOND).abort("late") == Commit("step-11")
+    assert SaveFolder(PosixStorage(claimed), SECOND).abort("late") == Commit("step-11")
     assert commit(claimed, FIRST) == Abort("first")
 
 
@@ -204,7 +205,7 @@ def test_a_latecomer_displaces_and_prunes_nothing_newer(claimed):
 
 def test_a_deletion_spares_whatever_takes_the_name_meanwhile(claimed, monkeypatch):
     commit(claimed, FIRST, name="last")
-    remove(Storage(claimed), "last", SECOND)
+    remove(PosixStorage(claimed), "last", SECOND)
     assert whole_saves(claimed) == [FIRST]
     rename = os.rename
 
@@ -214,27 +215,27 @@ def test_a_deletion_spares_whatever_takes_the_name_meanwhile(claimed, monkeypatc
         rename(*args, **options)
 
     monkeypatch.setattr(os, "rename", save_again_first)
-    remove(Storage(claimed), "last", FIRST)
+    remove(PosixStorage(claimed), "last", FIRST)
     assert whole_saves(claimed) == [SECOND]
 
 
 def test_a_root_is_not_empty_because_its_checkpoint_vanished(claimed, monkeypatch):
     commit(claimed, FIRST)
-    read = Storage.read
+    read = PosixStorage.read
 
     def replace_first(*args):
         monkeypatch.undo()
         commit(claimed, SECOND, Policy(keep_last=1))
         return read(*args)
 
-    monkeypatch.setattr(Storage, "read", replace_first)
-    assert [entry.id for entry in entries(Storage(claimed))] == [SECOND]
+    monkeypatch.setattr(PosixStorage, "read", replace_first)
+    assert [entry.id for entry in entries(PosixStorage(claimed))] == [SECOND]
 
 
 def test_an_unfinished_save_is_left_until_its_deadline_and_then_removed(claimed, monkeypatch):
     hand_over(claimed, FIRST, 0)
     assert recover(claimed) == [FIRST]
-    save = SaveFolder(Storage(claimed), FIRST)
+    save = SaveFolder(PosixStorage(claimed), FIRST)
     assert (save.voters(), save.outcome()) == ({0}, None)
     monkeypatch.setattr(recovery.time, "time", lambda: save.last_beat().time + 1000)
     assert recover(claimed) == [FIRST]
@@ -255,19 +256,19 @@ def test_unfinished_saves_are_all_watched_at_once(claimed, monkeypatch):
 
 def once_after(monkeypatch, method, act):
     """Somebody else acts just after the next call of a Storage method."""
-    real = getattr(Storage, method)
+    real = getattr(PosixStorage, method)
 
     def call(*args):
-        monkeypatch.setattr(Storage, method, real)
+        monkeypatch.setattr(PosixStorage, method, real)
         result = real(*args)
         act()
         return result
 
-    monkeypatch.setattr(Storage, method, call)
+    monkeypatch.setattr(PosixStorage, method, call)
 
 
 def test_a_hand_over_writes_nothing_if_the_save_is_published_as_it_looks(claimed, monkeypatch):
-    counted(save := SaveFolder(Storage(claimed), FIRST))
+    counted(save := SaveFolder(PosixStorage(claimed), FIRST))
     once_after(monkeypatch, "read", partial(see_through, claimed, FIRST))
     assert not save.begin(0, timeout=60)
     assert whole_saves(claimed) == [FIRST]
@@ -275,7 +276,7 @@ def test_a_hand_over_writes_nothing_if_the_save_is_published_as_it_looks(claimed
 
 
 def test_a_manifest_does_not_revive_a_save_that_is_published_meanwhile(claimed, monkeypatch):
-    manifest = counted(save := SaveFolder(Storage(claimed), FIRST))
+    manifest = counted(save := SaveFolder(PosixStorage(claimed), FIRST))
     once_after(monkeypatch, "sync", partial(see_through, claimed, FIRST))
     with pytest.raises(FileNotFoundError):
         save.commit(manifest)
@@ -283,7 +284,7 @@ def test_a_manifest_does_not_revive_a_save_that_is_published_meanwhile(claimed, 
 
 
 def test_an_outcome_stands_though_its_link_reported_failure(claimed, monkeypatch):
-    manifest = counted(save := SaveFolder(Storage(claimed), FIRST))
+    manifest = counted(save := SaveFolder(PosixStorage(claimed), FIRST))
     link = os.link
 
     def lose_the_reply(*args):
@@ -297,11 +298,11 @@ def test_an_outcome_stands_though_its_link_reported_failure(claimed, monkeypatch
 def test_run_claims_outlast_their_checkpoints(root):
     runs = []
     for _ in range(3):
-        runs.append(claim_run(Storage(root)))
+        runs.append(claim_run(PosixStorage(root)))
         commit(root, SaveId(runs[-1].number, 0), Policy(keep_last=1))
         recover(root)
     assert whole_saves(root) == [SaveId(3, 0)]
-    assert all(sees_run(Storage(root), run) for run in runs)
+    assert all(sees_run(PosixStorage(root), run) for run in runs)
 
 
 @pytest.fixture
@@ -309,25 +310,25 @@ def disk(root, monkeypatch):
     """Knows what has been synced, in a root that has been claimed."""
     disk = Disk(root)
     monkeypatch.setattr(os, "fsync", disk.note_sync)
-    claim_run(Storage(root))
+    claim_run(PosixStorage(root))
     yield disk
     disk.close()
 
 
 def test_a_power_loss_spares_claims_outcomes_and_pins(root, disk, tmp_path):
-    run = claim_run(Storage(root))
+    run = claim_run(PosixStorage(root))
     set_pinned(root / (folder := commit(root, FIRST).folder), True)
-    SaveFolder(Storage(root), SECOND).abort("final")
+    SaveFolder(PosixStorage(root), SECOND).abort("final")
     disk.after_power_loss(tmp_path / "scene")
-    scene = Storage(tmp_path / "scene")
+    scene = PosixStorage(tmp_path / "scene")
     assert sees_run(scene, run)
     assert SaveFolder(scene, SECOND).outcome() == Abort("final")
     assert is_pinned(scene, folder)
 
 
 def test_a_power_loss_spares_the_files_passed_with_a_save(root, disk, tmp_path):
-    counted(save := SaveFolder(Storage(root), FIRST))
-    index, _ = save.read_vote(0)
+    counted(save := SaveFolder(PosixStorage(root), FIRST))
+    index, _ = decode_index(save.storage.read(f"{save.draft}/ranks/00000.index"), "")
     index.attachments["notes/deep/hello.txt"] = Attachment(5, digest(b"hello"))
     save.write_attachment("notes/deep/hello.txt", b"hello")
     save.vote(index)
@@ -354,9 +355,9 @@ def test_a_checkpoint_is_unlisted_for_good_before_any_of_it_is_deleted(
 
     def lose_power_first(*args, **options):
         disk.after_power_loss(scene := tmp_path / str(len(listings)))
-        listings.append(entries(Storage(scene)))
+        listings.append(entries(PosixStorage(scene)))
         rmtree(*args, **options)
 
     monkeypatch.setattr(shutil, "rmtree", lose_power_first)
-    remove(Storage(root), folder, FIRST)
+    remove(PosixStorage(root), folder, FIRST)
     assert listings == [[], []]

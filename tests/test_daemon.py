@@ -15,7 +15,7 @@ from ckptd import launch, protocol
 from ckptd.catalog.runs import claim_run
 from ckptd.format.index import Shard
 from ckptd.format.retention import Policy
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 from ckptd_client import Client, checkpoints, read
 from support.daemons import wait_until
 from support.worlds import run_ranks, run_script
@@ -117,7 +117,7 @@ def test_the_command_refuses_a_socket_in_use_and_spares_other_files(daemon, tmp_
 
 
 def greet(daemon, root, **changes):
-    run = claim_run(Storage(root))
+    run = claim_run(PosixStorage(root))
     hello = protocol.Hello(
         protocol.VERSION, os.getpid(), bytes(root), *run, 0, 1, 0o22, 30.0, Policy(), 0
     )

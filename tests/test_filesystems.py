@@ -15,7 +15,7 @@ from ckptd.catalog.listing import find
 from ckptd.catalog.runs import claim_run
 from ckptd.catalog.verify import verify
 from ckptd.format.names import SaveId
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 from ckptd_client import Client, CorruptError, SaveError, checkpoints, load, read
 from support.simulation import commit, intercept
 from support.states import assert_same, flip, save
@@ -42,7 +42,7 @@ def test_a_bucket_mount_is_refused_but_can_be_read(root, tmp_path, monkeypatch, 
         real(source, target)
 
     monkeypatch.setattr(os, call, unsupported)
-    with pytest.raises(SaveError, match=r"bucket mounts lack\. Use a local or network filesystem"):
+    with pytest.raises(SaveError, match=r"bucket mounts lack\. Use the bucket's own URL"):
         Client(root)
     assert [path for path in (root / ".ckptd").rglob("*") if path.is_file()] == []
     assert_same(read(root), state_at(1))
@@ -74,7 +74,7 @@ def test_a_step_that_was_cut_off_at_any_point_can_be_saved_again(root, tmp_path,
             scenes.append(shutil.copytree(root, tmp_path / str(len(scenes))))
 
     save(root, {"w": torch.zeros(8, dtype=torch.uint8)}, 10)
-    cut_off = SaveId(claim_run(Storage(root)).number, 0)
+    cut_off = SaveId(claim_run(PosixStorage(root)).number, 0)
     with pytest.MonkeyPatch.context() as patch:
         intercept(patch, around)
         commit(root, cut_off, name="step-00000020")
@@ -117,8 +117,8 @@ def _resume_with_a_stale_listing(rank, root):
             client.save_async(step, state_at(step, rank))
         client.wait()
         if rank == 1:
-            names = Storage.names
-            Storage.names = lambda *args: [n for n in names(*args) if n != "step-00000002"]
+            names = PosixStorage.names
+            PosixStorage.names = lambda *args: [n for n in names(*args) if n != "step-00000002"]
             assert steps_in(root) == [1]
         step = client.resume(state := state_at(0)).step
     assert_same(state, state_at(step, rank))
@@ -158,5 +158,5 @@ def test_damage_that_one_rank_sees_sends_all_back_a_checkpoint(root, damage):
     latest = root / "step-00000002"
     shard = latest / "model" / "rank-00001-part-000.safetensors"
     assert run_ranks(2, _resume_past_damage, root, shard, damage) == [(1, [latest])] * 2
-    [fault] = verify(find(Storage(root)), lambda *_: None)
+    [fault] = verify(find(PosixStorage(root)), lambda *_: None)
     assert str(shard) in fault

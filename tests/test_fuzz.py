@@ -20,7 +20,7 @@ from ckptd.catalog.verify import verify
 from ckptd.format.image import lay_out
 from ckptd.format.index import Piece, Request, Shard
 from ckptd.format.retention import Policy
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 from ckptd_client import CheckpointError, Client, CorruptError, checkpoints, load, read
 from ckptd_client.state.codecs import BY_TAG
 from support.mutation import ODDITIES, mutate, seal, unseal
@@ -49,7 +49,7 @@ def is_refused(checkpoint):
         lambda: read(checkpoint, rank=0),
         lambda: read(checkpoint, items=["model"]),
         lambda: load(checkpoint, state, strict=False),
-        lambda: verify(find(Storage(checkpoint)), lambda *_: None),
+        lambda: verify(find(PosixStorage(checkpoint)), lambda *_: None),
     ):
         try:
             attempt()
@@ -139,7 +139,7 @@ def test_files_that_never_end_are_refused(root, name, stand_in):
 
 def conversation(root):
     """All that a sound rank says in one save, as plain data."""
-    run = claim_run(Storage(root))
+    run = claim_run(PosixStorage(root))
     piece = Piece(("w",), "uint8", (4,), "shard", (0,), (4,), 0)
     header = lay_out([piece], ["w"])
     shard = Shard("tensors/rank-00000-part-000.safetensors", 4100, len(header), 4096, [piece])

@@ -9,7 +9,7 @@ import torch
 
 from ckptd.catalog.pruning import set_pinned
 from ckptd.format.retention import Candidate, Policy, reasons_to_keep
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 from ckptd_client import Best, Client, NotFoundError, SaveError, checkpoints, follow, read
 from support.daemons import wait_until
 from support.states import save
@@ -129,14 +129,14 @@ def test_follow_yields_each_checkpoint_once(root):
 
 def test_a_checkpoint_pruned_under_a_reader_is_not_found_and_not_corrupt(root, monkeypatch):
     save_steps(root, [1])
-    read_into = Storage.read_into
+    read_into = PosixStorage.read_into
 
     def prune_first(self, *args, **options):
         if self.root.name == "step-00000001":
             save_steps(root, [2], keep_last=1)
         return read_into(self, *args, **options)
 
-    monkeypatch.setattr(Storage, "read_into", prune_first)
+    monkeypatch.setattr(PosixStorage, "read_into", prune_first)
     with pytest.raises(NotFoundError, match="removed or replaced"):
         read(root)
     save_steps(root, [1])

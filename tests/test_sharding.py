@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 from ckptd_client import (
     Client,
     MismatchError,
@@ -378,7 +378,7 @@ def _save_rows(rank, root):
 
 
 def _count_reads(rank, root):
-    reads, read_into = [], Storage.read_into
+    reads, read_into = [], PosixStorage.read_into
 
     def counted(self, path, *args, cached):
         reads.append(
@@ -386,7 +386,7 @@ def _count_reads(rank, root):
         )
         return count
 
-    Storage.read_into = counted
+    PosixStorage.read_into = counted
     load(root, state := {**rows_state(0), "replicated": torch.zeros(1000, 1000)})
     needed = sum(tensor.to_local().nbytes for tensor in state["model"].values())
     assert needed <= sum(count for folder, _, count in reads if folder == "model") <= 1.2 * needed

@@ -7,24 +7,40 @@ Storage is the arbiter, so any process may take any step, and several may at onc
 2. With all votes in and sound, the manifest is written and the outcome is created as a commit.
    A failure or a deadline creates it as an abort. The first outcome wins, and is never deleted.
 3. A committed folder is published by one rename (see publish.py).
+
+A bucket cannot rename. There the folder is NAME.ID from the start, the manifest waits outside it,
+and putting that in is what publishes.
 """
 
 import errno
 import posixpath
+import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
 from ckptd.errors import CorruptError, encodable
-from ckptd.format.index import Index, decode_index, encode_index
+from ckptd.format.ballot import Ballot, Listing, ballot_in, encode_vote, summarize
+from ckptd.format.index import Index, decode_index
 from ckptd.format.manifest import MAX_MANIFEST_BYTES, Manifest, encode_manifest
-from ckptd.format.names import MANIFEST, RANKS, SaveId, folders_of, index_path, shard_prefix
+from ckptd.format.names import (
+    MANIFEST,
+    RANKS,
+    SaveId,
+    folders_of,
+    index_path,
+    is_name,
+    shard_prefix,
+)
 from ckptd.storage import Storage
 
 PRIVATE = ".ckptd"
 SAVES = f"{PRIVATE}/saves"
 OUTCOMES = f"{PRIVATE}/outcomes"
+# The first holds a ballot of about 3,000 tensors.
+_BALLOT_BYTES = (32 << 10, 1 << 20)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -54,14 +70,31 @@ class SaveFolder:
         self.id = save_id
         # Temporary files stay here, outside of what gets published.
         self._scratch = f"{SAVES}/{save_id}"
-        self.draft = f"{self._scratch}/checkpoint"
         self._outcome = f"{OUTCOMES}/{save_id}"
+        self._name: str | None = None
 
-    def begin(self, rank: int, timeout: float) -> bool:
+    @property
+    def draft(self) -> str:
+        """The folder that its files go to. In a bucket that is unknown until a rank has begun."""
+        if self.storage.is_bucket and self._name is None:
+            self._name = (self.storage.read(f"{self._scratch}/name") or b"").decode() or None
+        return f"{self._name}.{self.id}" if self._name else f"{self._scratch}/checkpoint"
+
+    @property
+    def waiting_manifest(self) -> str:
+        """Where the manifest is from the commit until publication."""
+        return f"{self._scratch if self.storage.is_bucket else self.draft}/{MANIFEST}"
+
+    def begin(self, rank: int, timeout: float, name: str = "") -> bool:
         """Get ready for a rank's files, or return False if it must write nothing."""
         # In this order: publication takes the vote away, but only after the outcome exists.
         if self._has_voted(rank) or self.outcome():
             return False
+        if self.storage.is_bucket and self._name is None and is_name(name):
+            # The first name holds, so that ranks that disagree on it still meet, and are told.
+            self._name = self.storage.create(
+                f"{self._scratch}/name", name.encode(), via=""
+            ).decode()
         self.storage.make_folder(f"{self.draft}/{RANKS}")
         self.beat(timeout)
         # If the save ended while we looked, what we have made is a new folder, and stays empty.
@@ -69,8 +102,15 @@ class SaveFolder:
 
     def write_shard(
         self, path: str, pages: memoryview, size: int, progress: Callable[[], None]
-    ) -> None:
-        self.storage.put_image(self._place(path), pages, size, via=self._scratch, progress=progress)
+    ) -> str:
+        """Return the receipt."""
+        place = self._place(path)
+        return self.storage.put_image(place, pages, size, via=self._scratch, progress=progress)
+
+    def reuse_shard(self, earlier: str, receipt: str, path: str, image: memoryview) -> str | None:
+        """`earlier` is relative to the root."""
+        place = self._place(path)
+        return self.storage.reuse_image(earlier, receipt, place, image, via=self._scratch)
 
     def write_attachment(self, path: str, data: bytes) -> None:
         self.storage.put(self._place(path), data, via=self._scratch)
@@ -79,20 +119,43 @@ class SaveFolder:
         for folder in folders_of([*(shard.path for shard in index.shards), *index.attachments]):
             self.storage.sync(f"{self.draft}/{folder}")
         vote = f"{self.draft}/{index_path(index.rank)}"
-        self.storage.put(vote, encode_index(index), via=self._scratch)
+        self.storage.create(vote, encode_vote(index), via=self._scratch, sync=False)
 
     def voters(self) -> set[int]:
         names = self.storage.names(f"{self.draft}/{RANKS}")
         stems = (name.removesuffix(".index") for name in names)
         return {int(stem) for stem in stems if stem.isdecimal()}
 
-    def read_vote(self, rank: int) -> tuple[Index, str] | None:
-        data = self.storage.read(f"{self.draft}/{index_path(rank)}")
-        return None if data is None else decode_index(data, f"the vote of rank {rank}")
+    def read_vote(self, rank: int) -> tuple[Ballot, Listing, str] | None:
+        """From the whole index, whose digest comes last."""
+        if (data := self.storage.read(f"{self.draft}/{index_path(rank)}")) is None:
+            return None
+        index, found = decode_index(data, f"the vote of rank {rank}")
+        return *summarize(index), found
+
+    def read_ballot(self, rank: int) -> tuple[Ballot, str] | None:
+        for nbytes in _BALLOT_BYTES:
+            tail = self.storage.read_tail(f"{self.draft}/{index_path(rank)}", nbytes)
+            if tail is None or (found := ballot_in(tail)):
+                return None if tail is None else found
+        vote = self.read_vote(rank)
+        return vote and (vote[0], vote[2])
 
     def beat(self, timeout: float) -> None:
-        beat = msgspec.json.encode(Beat(time.time(), timeout))
-        self.storage.put(f"{self._scratch}/beat", beat, via=self._scratch, durable=False)
+        # Some stores take only one write a second to an object, and every node would make one.
+        last = self.last_beat() if self.storage.is_bucket else None
+        if last is None or abs(time.time() - last.time) > min(1.0, timeout / 4):
+            beat = msgspec.json.encode(Beat(time.time(), timeout))
+            self.storage.put(f"{self._scratch}/beat", beat, via=self._scratch, durable=False)
+
+    def show_leadership(self) -> None:
+        with suppress(OSError):  # The save has just ended, or followers will take over.
+            sign = secrets.token_bytes(8)
+            self.storage.put(f"{self._scratch}/leader", sign, via=self._scratch, durable=False)
+
+    def leader_sign(self) -> bytes | None:
+        """It changes for as long as somebody leads."""
+        return self.storage.read(f"{self._scratch}/leader")
 
     def last_beat(self) -> Beat | None:
         try:
@@ -113,7 +176,7 @@ class SaveFolder:
                 f"its manifest is over the limit of {MAX_MANIFEST_BYTES} bytes. Stack small tensors"
             )
         # This must not create the folder: if that is gone, another daemon has concluded.
-        self.storage.put(f"{self.draft}/{MANIFEST}", data, via=self._scratch)
+        self.storage.put(self.waiting_manifest, data, via=self._scratch)
         self.storage.sync(self.draft)
         return self._conclude(Commit(manifest.name))
 
@@ -147,14 +210,16 @@ class SaveFolder:
 
     def discard(self) -> None:
         """Remove what is left of a save that was aborted or has been published."""
+        if self.storage.is_bucket and isinstance(self.outcome(), Abort):
+            self.storage.remove_tree(self.draft)
         self.storage.remove_tree(self._scratch)
 
     def _has_voted(self, rank: int) -> bool:
         return self.storage.read(f"{self.draft}/{index_path(rank)}") is not None
 
     def _place(self, path: str) -> str:
-        self.storage.make_folder(posixpath.dirname(f"{self.draft}/{path}"))
-        return f"{self.draft}/{path}"
+        self.storage.make_folder(posixpath.dirname(place := f"{self.draft}/{path}"))
+        return place
 
     def _conclude(self, outcome: Outcome) -> Outcome:
         data = msgspec.json.encode(outcome)

@@ -5,20 +5,22 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 from ckptd.errors import CorruptError, NotFoundError
 from ckptd.format.index import decode_index
 from ckptd.format.manifest import MAX_MANIFEST_BYTES, Summary, decode_manifest
 from ckptd.format.names import MANIFEST, RANKS, TOMBSTONE, SaveId, index_path
-from ckptd.storage import Storage
+from ckptd.storage import Place, Storage, open_storage
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A committed checkpoint. It can be passed wherever its path can."""
 
-    path: Path
+    # A Path, or in a bucket a URL with much of a Path's interface.
+    path: Any
     step: int
     metrics: dict[str, float]
     # Tells it from a later checkpoint that has taken its name.
@@ -32,7 +34,7 @@ class Checkpoint:
 class Entry:
     """A folder that ckptd wrote. If its manifest is damaged, rank 0's index may still place it."""
 
-    path: Path
+    path: Place
     id: SaveId | None
     step: int | None
     # Saves compare by this. One too damaged to place comes after all others.
@@ -55,6 +57,11 @@ def inspect(storage: Storage, folder: str) -> Entry | None:
     for _ in range(2):
         try:
             data = storage.read(os.path.join(folder, MANIFEST), MAX_MANIFEST_BYTES)
+            # In a bucket, a save in flight has no manifest, and one that is being removed may.
+            if storage.is_bucket and (
+                data is None or storage.remains(folder, TOMBSTONE) is not None
+            ):
+                return None
             if data is not None:
                 found = decode_manifest(data, Summary, str(path / MANIFEST))
                 return Entry(path, found.id, found.step, (found.turn, found.id.counter), found)
@@ -76,16 +83,16 @@ def entries(storage: Storage) -> list[Entry]:
     """The checkpoints under a root, oldest first."""
     names = _visible(storage)
     while True:
-        found = [entry for name in names if (entry := _inspect_child(storage, name))]
+        found = list(filter(None, storage.map(partial(_inspect_child, storage), list(names))))
         # A checkpoint that was renamed as we looked must not be missed.
         names, before = _visible(storage), names
-        if names == before:
+        if names == before and not (storage.is_bucket and _has_news(storage, names, found)):
             return sorted(found, key=_order)
 
 
 def checkpoints(root: str | os.PathLike[str]) -> list[Checkpoint]:
     """The committed checkpoints under `root`, oldest first, less any with a damaged manifest."""
-    return [entry.checkpoint() for entry in entries(Storage(root)) if entry.summary]
+    return [entry.checkpoint() for entry in entries(open_storage(root)) if entry.summary]
 
 
 def follow(
@@ -96,7 +103,7 @@ def follow(
     It ends once it has waited `timeout` seconds for a new one. Retention may remove a checkpoint
     while you read it, and the load then raises NotFoundError.
     """
-    storage = Storage(root)
+    storage = open_storage(root)
     seen: set[SaveId | None] = set()
     deadline = time.monotonic() + timeout
     while True:
@@ -113,10 +120,22 @@ def follow(
             return
 
 
+def entries_at(storage: Storage) -> list[Entry]:
+    """The checkpoint at the storage's root, or else those under it. In a bucket, where each is at
+    NAME.ID, the path NAME also stands for the latest of that name.
+    """
+    if itself := inspect(storage, ""):
+        return [itself]
+    if not storage.is_bucket or storage.names(""):
+        return entries(storage)
+    name, parent = storage.root.name, open_storage(storage.root.parent)
+    found = [inspect(parent, each) for each in parent.names("") if each.startswith(f"{name}.")]
+    return sorted((e for e in found if e and e.path.name == f"{name}.{e.id}"), key=_order)[-1:]
+
+
 def find(storage: Storage, step: int | None = None) -> Entry:
     """The checkpoint at the storage's root, or else the last saved under it (with that step)."""
-    itself = inspect(storage, "")
-    found = [itself] if itself else entries(storage)
+    found = entries_at(storage)
     if not found:
         raise NotFoundError(
             f"{storage.root} is not a checkpoint and holds none. Pass the folder that was given "
@@ -131,13 +150,19 @@ def find(storage: Storage, step: int | None = None) -> Entry:
 
 def find_again(checkpoint: Checkpoint) -> Entry:
     """That very checkpoint, even if a later one of the same name has moved it aside."""
-    storage, name = Storage(checkpoint.path.parent), checkpoint.path.name
+    storage, name = open_storage(checkpoint.path.parent), checkpoint.path.name
     for folder in (name, f"{name}.{checkpoint.id}"):
         if (entry := inspect(storage, folder)) and entry.id in (checkpoint.id, None):
             return entry
     raise NotFoundError(
         f"The checkpoint of step {checkpoint.step} at {checkpoint.path} was removed or replaced."
     )
+
+
+def _has_news(storage: Storage, names: set[str], found: list[Entry]) -> bool:
+    """Whether one was published as we looked, and so may have displaced one that we then missed."""
+    others = list(names - {entry.path.name for entry in found})
+    return any(storage.map(partial(_inspect_child, storage), others))
 
 
 def _visible(storage: Storage) -> set[str]:
@@ -155,5 +180,8 @@ def _inspect_child(storage: Storage, name: str) -> Entry | None:
 
 def _order(entry: Entry) -> tuple[tuple[float, int], bool, str]:
     # A renamed copy has its original's id. The original comes last, so it is the one loaded.
-    is_original = entry.summary is not None and entry.summary.name == entry.path.name
+    is_original = entry.summary is not None and entry.path.name in (
+        entry.summary.name,
+        f"{entry.summary.name}.{entry.id}",
+    )
     return entry.order, is_original, entry.path.name

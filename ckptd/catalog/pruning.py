@@ -1,16 +1,17 @@
 """Pinning and deleting checkpoints. A deletion goes by identity, never by path alone."""
 
+import os
 import re
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 from ckptd.catalog import holds
-from ckptd.catalog.listing import Entry, entries, inspect
+from ckptd.catalog.listing import Entry, entries, entries_at, inspect
 from ckptd.errors import CheckpointError, CorruptError, NotFoundError
 from ckptd.format.manifest import Summary, decode_manifest
 from ckptd.format.names import MANIFEST, PIN, TOMBSTONE, SaveId
 from ckptd.format.retention import Candidate, Policy, reasons_to_keep
-from ckptd.storage import Storage
+from ckptd.storage import Storage, open_storage
 
 
 class Verdict(NamedTuple):
@@ -27,13 +28,10 @@ def judge(storage: Storage, policy: Policy, latest: SaveId | None = None) -> lis
         ours = ours[: next((n + 1 for n, entry in enumerate(ours) if entry.id == latest), 0)]
     saved = [Candidate(c.step, c.metrics) for c in map(Entry.checkpoint, ours)]
     reasons = dict(zip((e.path for e in ours), reasons_to_keep(saved, policy), strict=True))
+    pins = storage.map(partial(is_pinned, storage), [entry.path.name for entry in found])
     return [
-        Verdict(
-            entry,
-            reasons.get(entry.path, [_why_exempt(entry)])
-            + ["pinned"] * is_pinned(storage, entry.path.name),
-        )
-        for entry in found
+        Verdict(entry, reasons.get(entry.path, [_why_exempt(entry)]) + ["pinned"] * pinned)
+        for entry, pinned in zip(found, pins, strict=True)
     ]
 
 
@@ -69,19 +67,21 @@ def release(storage: Storage, save_id: SaveId) -> None:
 def finish_removals(storage: Storage) -> None:
     """Clear away what a crash left half deleted."""
     _remove_overdue(storage)
-    for folder in storage.names(""):
-        if not folder.startswith(".") and folder != "lost+found":
-            save_id = _id_in(storage.read(f"{folder}/{TOMBSTONE}") or b"")
-            if save_id:
-                remove(storage, folder, save_id)
+    folders = [n for n in storage.names("") if not n.startswith(".") and n != "lost+found"]
+    remains = storage.map(lambda folder: storage.remains(folder, TOMBSTONE), folders)
+    for folder, tombstone in zip(folders, remains, strict=True):
+        if tombstone is not None:
+            storage.remove_if(folder, MANIFEST, TOMBSTONE, lambda data: bool(_id_in(data)))
 
 
 def is_pinned(storage: Storage, folder: str) -> bool:
     return PIN in storage.names(folder)
 
 
-def set_pinned(checkpoint: Path, pinned: bool) -> None:
-    storage = Storage(checkpoint)
+def set_pinned(checkpoint: str | os.PathLike[str], pinned: bool) -> None:
+    storage = open_storage(checkpoint)
+    if storage.is_bucket and not storage.names("") and (named := entries_at(storage)):
+        storage = open_storage(named[0].path)
     before = inspect(storage, "")
     if before and pinned:
         storage.put(PIN, b"", via="")

@@ -7,7 +7,8 @@ from ckptd.catalog.commit import SaveFolder
 from ckptd.catalog.listing import Entry, entries, inspect
 from ckptd.catalog.pruning import judge, prune, remove
 from ckptd.errors import CheckpointError, CorruptError
-from ckptd.format.names import MANIFEST
+from ckptd.format.manifest import Summary, decode_manifest
+from ckptd.format.names import MANIFEST, TOMBSTONE
 from ckptd.format.retention import Candidate, Policy, doubt_about
 from ckptd.storage import Storage
 
@@ -15,7 +16,8 @@ _TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
 
 
 def is_unpublished(save: SaveFolder) -> bool:
-    return MANIFEST in save.storage.names(save.draft)
+    folder, _, name = save.waiting_manifest.rpartition("/")
+    return name in save.storage.names(folder)
 
 
 def publish(save: SaveFolder) -> None:
@@ -25,6 +27,9 @@ def publish(save: SaveFolder) -> None:
     `clear_up`. Anything else keeps the name, and the save takes NAME.ID.
     """
     storage = save.storage
+    if storage.is_bucket:
+        _publish_in_place(save)
+        return
     draft = inspect(storage, save.draft)
     if draft is None or not is_unpublished(save):
         return
@@ -64,10 +69,30 @@ def clear_up(save: SaveFolder, name: str, policy: Policy) -> None:
 
 def locate(save: SaveFolder, name: str) -> Entry | None:
     """Find a published save. None means that a later one has replaced it."""
-    for folder in (name, f"{name}.{save.id}"):
+    for folder in (name, f"{name}.{save.id}")[save.storage.is_bucket :]:
         if (entry := inspect(save.storage, folder)) and entry.id == save.id:
             return entry
     return next((entry for entry in entries(save.storage) if entry.id == save.id), None)
+
+
+def _publish_in_place(save: SaveFolder) -> None:
+    storage = save.storage
+    if (data := storage.read(save.waiting_manifest)) is None:
+        return
+    ours = decode_manifest(data, Summary, str(storage.root / save.waiting_manifest))
+    folder = f"{ours.name}.{save.id}"
+    if ours.overwrite:
+        namesakes = [e for e in entries(storage) if e.path.name == f"{ours.name}.{e.id}"]
+        if (
+            namesakes
+            and (holder := namesakes[-1]).id
+            and holder.order < (ours.turn, save.id.counter)
+        ):
+            save.note_displaced(holder.id)
+    storage.create(f"{folder}/{MANIFEST}", data, via="")
+    if storage.remains(folder, TOMBSTONE) is not None:  # We were slow, and retention has been here.
+        storage.remove_tree(folder)
+    storage.remove(save.waiting_manifest)
 
 
 def _try_move(storage: Storage, source: str, target: str) -> bool:

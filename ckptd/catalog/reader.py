@@ -9,14 +9,14 @@ from ckptd.format.index import Index, decode_index
 from ckptd.format.manifest import MAX_MANIFEST_BYTES, Manifest, decode_manifest
 from ckptd.format.names import MANIFEST, Key, dotted, index_path, is_shard_path
 from ckptd.format.tree import Node, decode_tree
-from ckptd.storage import MAX_READ_BYTES, Storage
+from ckptd.storage import MAX_READ_BYTES, open_storage
 
 
 class Reader(Source):
     """Reads indexes only as they are needed."""
 
     def __init__(self, entry: Entry) -> None:
-        super().__init__(Storage(entry.path))
+        super().__init__(open_storage(entry.path))
         self.path = entry.path
         self._id = entry.id
         data = self._file(MANIFEST, MAX_MANIFEST_BYTES)

@@ -30,15 +30,17 @@ def claim_run(storage: Storage) -> Run:
             )
         for folder in (_RUNS, SAVES, OUTCOMES):
             storage.make_folder(folder, durable=True)
-        _try_folder_rename(storage, f"{PRIVATE}/probe-{token}")
+        _probe(storage, f"{PRIVATE}/probe-{token}")
         # Checkpoints that were copied here from another root count too.
         turns = [int(entry.order[0]) for entry in entries(storage) if entry.id]
         return Run(_claim_after(storage, max([_last_claim(storage), *turns]), token), token)
     except OSError as error:
         advice = (
-            "Commits need hard links and folder renames, which bucket mounts lack. Use a local or "
-            "network filesystem."
+            "Commits need hard links and folder renames, which bucket mounts lack. Use the "
+            "bucket's own URL, as in s3://bucket/prefix, or a local or network filesystem."
             if error.errno in _UNSUPPORTED
+            else "Check the bucket's name, and the endpoint and credentials in the environment."
+            if storage.is_bucket
             else "Choose one that you can write to and read all of, or only read with load()."
         )
         raise SaveError(f"Cannot save under {storage.root}: {error}. {advice}") from error
@@ -67,9 +69,16 @@ def _claim(number: int) -> str:
     return f"{_RUNS}/{number:06d}"
 
 
-def _try_folder_rename(storage: Storage, probe: str) -> None:
+def _probe(storage: Storage, probe: str) -> None:
+    """Try what commits rest on."""
     try:
-        storage.make_folder(f"{probe}/before")
-        storage.move(f"{probe}/before", f"{probe}/after")
+        if not storage.is_bucket:
+            storage.make_folder(f"{probe}/before")
+            storage.move(f"{probe}/before", f"{probe}/after")
+        elif [storage.create(f"{probe}/first", data, via="") for data in (b"1", b"2")][1] != b"1":
+            raise SaveError(
+                f"The store of {storage.root} ignores conditional writes (If-None-Match), so two "
+                "nodes could disagree on a commit. Upgrade it, or use another."
+            )
     finally:
         storage.remove_tree(probe)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ckptd.errors import CheckpointError, CorruptError
@@ -12,11 +11,15 @@ from ckptd.format.image import ALIGNMENT, aligned
 from ckptd.format.index import Piece, Shard
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
-from ckptd.storage import Storage
+from ckptd.storage import Place, Storage
 
 T = TypeVar("T")
 # Reading through a gap this small is cheaper than a second request.
 _GAP_BYTES = 16 << 10
+_FEW_BOXES = 16
+
+# A box and who wrote it: (writer, offset, size).
+Writing = tuple[int, Shape, Shape]
 
 
 class Located(NamedTuple):
@@ -29,13 +32,13 @@ class Located(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A saved tensor, or one rank's version of it. Each box is (writer, offset, size)."""
+    """A saved tensor, or one rank's version of it."""
 
     key: Key
     dtype: str
     shape: Shape
     per_rank: bool
-    boxes: Sequence[tuple[int, Shape, Shape]]
+    boxes: Sequence[Writing]
 
 
 class Blocks(NamedTuple):
@@ -84,7 +87,7 @@ def first_fault(run: Sequence[Blocks], memory: memoryview, origin: int) -> Piece
 class Source(ABC):
     """An open checkpoint. Several threads may locate and read at once."""
 
-    path: Path
+    path: Place
     step: int
     world_size: int
     # For each item, the lowest rank to have saved each distinct tree.
@@ -94,6 +97,8 @@ class Source(ABC):
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
+        self.read_threads = storage.read_threads
+        self._met: dict[tuple[int, Shape, Box], tuple[object, list[tuple[Writing, Box]]]] = {}
         # Shards that are also in memory, by path.
         self.images: dict[str, memoryview] = {}
 
@@ -116,13 +121,26 @@ class Source(ABC):
 
     def overlaps(self, stored: Stored, wanted: Box) -> list[tuple[Located, Box]]:
         """The pieces that hold any of `wanted`, each with the part that it holds."""
-        if any(not len(at) == len(size) == len(stored.shape) for _, at, size in stored.boxes):
-            raise CorruptError(f"{self.path} has misshapen pieces of {dotted(stored.key)}")
-        return [
-            (self.locate(stored, writer, offset, size), common)
-            for writer, offset, size in stored.boxes
-            if (common := wanted.intersect(Box(offset, size)))
-        ]
+        # Thousands of tensors may share one layout of thousands of boxes.
+        if len(stored.boxes) <= _FEW_BOXES:
+            met = self._meeting(stored, wanted)
+        elif (question := (id(stored.boxes), stored.shape, wanted)) in self._met:
+            met = self._met[question][1]
+        else:
+            self._met[question] = stored.boxes, (met := self._meeting(stored, wanted))
+        return [(self.locate(stored, *writing), common) for writing, common in met]
+
+    def _meeting(self, stored: Stored, wanted: Box) -> list[tuple[Writing, Box]]:
+        near = stored.boxes
+        try:
+            for dim, (first, length) in enumerate(zip(*wanted, strict=True)):
+                if length < stored.shape[dim] and len(near) > _FEW_BOXES:
+                    near = [b for b in near if first - b[2][dim] < b[1][dim] < first + length]
+            return [(b, common) for b in near if (common := wanted.intersect(Box(b[1], b[2])))]
+        except (IndexError, ValueError):
+            raise CorruptError(
+                f"{self.path} has misshapen pieces of {dotted(stored.key)}"
+            ) from None
 
     def read(self, run: Sequence[Blocks], buffer: memoryview, *, cached: bool) -> int:
         """Fetch and verify blocks of one file. Return the file offset of the buffer's first byte.

@@ -11,9 +11,8 @@ from ckptd.catalog.source import Blocks, Located, runs
 from ckptd.errors import CorruptError
 from ckptd.format.image import ALIGNMENT
 from ckptd.format.index import Piece, Shard
-from ckptd.storage import Storage
+from ckptd.storage import Storage, open_storage
 
-_THREADS = 4
 _RUN_BYTES = 8 << 20
 
 
@@ -23,7 +22,7 @@ def verify(entry: Entry, progress: Callable[[int, int], None]) -> list[str]:
         reader = Reader(entry)
     except CorruptError as error:
         return [str(error)]
-    storage = Storage(entry.path)
+    storage = open_storage(entry.path)
     faults, shards = [], []
     for rank in range(reader.manifest.world_size):
         try:
@@ -36,7 +35,7 @@ def verify(entry: Entry, progress: Callable[[int, int], None]) -> list[str]:
         except CorruptError as error:
             faults.append(str(error))
     done, total = 0, sum(shard.size for shard in shards)
-    with ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(storage.read_threads) as threads:
         checks = threads.map(partial(_shard_fault, reader, storage), shards)
         for shard, fault in zip(shards, checks, strict=True):
             faults += [fault] if fault else []

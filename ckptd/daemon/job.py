@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from ckptd import protocol
 from ckptd.catalog import holds
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.watch import Ending
+from ckptd.daemon.reuse import SMALLEST_BYTES, Earlier, History
 from ckptd.daemon.watcher import Watcher
 from ckptd.errors import CheckpointError, SaveError, encodable
 from ckptd.format.checksums import digest
@@ -35,6 +37,7 @@ class Job:
         hello: protocol.Hello,
         watcher: Watcher,
         workers: Workers,
+        history: History,
         send: Callable[[protocol.Message], None],
     ) -> None:
         self.save = save
@@ -44,6 +47,7 @@ class Job:
         self._hello = hello
         self._watcher = watcher
         self._workers = workers
+        self._history = history
         self._send = send
         self._inbox: asyncio.Queue[tuple[protocol.Message, memoryview | None]] = asyncio.Queue()
         self._writes: list[asyncio.Task[None]] = []
@@ -64,7 +68,9 @@ class Job:
         """Queue a Part, or the Seal or Abandon that ends them."""
         self._inbox.put_nowait((message, memory))
 
-    async def write(self, previous: "Job | None", take_turn: Callable[[], Awaitable[int]]) -> None:
+    async def write(
+        self, name: str, previous: "Job | None", take_turn: Callable[[], Awaitable[int]]
+    ) -> None:
         try:
             try:
                 # At once: its place is that of its arrival, however long it then queues.
@@ -74,7 +80,7 @@ class Job:
                     await previous.closed.wait()
             async with self._begun:
                 if not self._stopped and not await asyncio.to_thread(
-                    self.save.begin, self._hello.rank, self._hello.timeout
+                    self.save.begin, self._hello.rank, self._hello.timeout, name
                 ):
                     self._stopped = True
                     self._watcher.wake()
@@ -118,20 +124,41 @@ class Job:
         pages = memory[: aligned(shard.size)]
         if len(pages) < aligned(shard.size) or (shard.path and not is_shard_path(shard.path)):
             raise SaveError(f"the part {shard.path!r} is shorter than it claims, or misnamed")
-        loop = asyncio.get_running_loop()
+        loop, image = asyncio.get_running_loop(), pages[: shard.size]
+        is_large = bool(shard.path) and shard.size >= SMALLEST_BYTES
+        alike = await asyncio.to_thread(self._history.lookalikes, shard, image) if is_large else []
+        is_copy = (
+            is_large
+            and self._hello.world_size > 1
+            and all(p.spread == "copy" for p in shard.pieces)
+        )
         hashing = loop.run_in_executor(
             self._workers.hashing, lambda: shard.sums or shard.compute_sums(pages)
         )
         try:
+            # Any other shard is hashed while it is written.
+            if alike or is_copy:
+                shard.sums = await hashing
             if shard.path:
-                await loop.run_in_executor(self._workers.writing, self._write_shard, shard, pages)
+                write = partial(self._write_shard, shard, pages, alike)
+                store = partial(self._watcher.twins.store, self.save, shard, write)
+                work = store if is_copy else partial(write, [])
+                shard.receipt = await loop.run_in_executor(self._workers.writing, work)
         finally:
             await asyncio.wait([hashing])
         shard.sums = hashing.result()
 
-    def _write_shard(self, shard: Shard, pages: memoryview) -> None:
+    def _write_shard(
+        self, shard: Shard, pages: memoryview, alike: list[Earlier], twin: list[Earlier]
+    ) -> str:
         self._on_progress()
-        self.save.write_shard(shard.path, pages, shard.size, self._on_progress)
+        for path, sums, receipt in [*twin, *alike]:
+            if sums == shard.sums:
+                reused = self.save.reuse_shard(path, receipt, shard.path, pages[: shard.size])
+                if reused is not None:
+                    self._on_progress()
+                    return reused
+        return self.save.write_shard(shard.path, pages, shard.size, self._on_progress)
 
     def _on_progress(self) -> None:
         if self._stopped:

@@ -9,18 +9,18 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ckptd import host, protocol
 from ckptd.errors import encodable
 from ckptd.format.names import SaveId
+from ckptd.storage import Place
 
 _CHECK_SECONDS = 0.1
 
 
 class Origin(NamedTuple):
-    root: Path
+    root: Place
     id: SaveId
     rank: int
     cgroups: str
@@ -51,12 +51,12 @@ class Keeper:
             if self._minder is None or self._minder.done():
                 self._minder = asyncio.create_task(self._mind())
 
-    def recall(self, root: Path, save_id: SaveId) -> Iterator[tuple[protocol.Kept, int]]:
+    def recall(self, root: Place, save_id: SaveId) -> Iterator[tuple[protocol.Kept, int]]:
         for origin, fds, _, _ in self._shares:
             if (origin.root, origin.id) == (root, save_id):
                 yield from ((protocol.Kept(origin.rank, path), fd) for path, fd in fds.items())
 
-    def nbytes(self, root: Path | None = None) -> int:
+    def nbytes(self, root: Place | None = None) -> int:
         return sum(share.nbytes for share in self._shares if root in (None, share.origin.root))
 
     def describe(self) -> list[tuple[str, str, int, int]]:
@@ -64,7 +64,7 @@ class Keeper:
             (encodable(o.root), str(o.id), o.rank, nbytes) for o, _, nbytes, _ in self._shares
         )
 
-    def drop(self, root: Path, why: str, save_id: SaveId | None = None) -> None:
+    def drop(self, root: Place, why: str, save_id: SaveId | None = None) -> None:
         self._drop(lambda s: s.origin.root == root and save_id in (None, s.origin.id), why)
 
     async def _mind(self) -> None:

@@ -17,14 +17,15 @@ from ckptd import __version__, launch, protocol
 from ckptd.daemon import systemd
 from ckptd.daemon.node import Node
 from ckptd.daemon.server import Server
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
+from ckptd.storage.settings import clear_environment
 
 # Long enough for a restarted trainer to find its daemon, short enough not to be in the way.
 _PRIVATE_IDLE_SECONDS = 5.0
 _KEEP_SECONDS = 300
 
 
-def main(storage_type: type[Storage] = Storage) -> None:
+def main(storage_type: type[PosixStorage] = PosixStorage) -> None:
     arguments = _parser().parse_args()
     if arguments.private and arguments.metrics_port is not None:
         sys.exit("ckptd: a private daemon serves no metrics. Leave out --private.")
@@ -44,6 +45,7 @@ def main(storage_type: type[Storage] = Storage) -> None:
     if arguments.private and os.fork():
         os._exit(0)
     os.chdir("/")
+    clear_environment()
     os.umask(0)  # Each client's own umask is applied to its files.
     with suppress(OSError):
         # The same share of the CPU, but waking up never preempts the trainer.

@@ -4,7 +4,6 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 from ckptd.catalog.commit import SaveFolder
@@ -12,7 +11,7 @@ from ckptd.daemon.job import Job, Workers
 from ckptd.daemon.keeper import Keeper
 from ckptd.daemon.watcher import Watcher
 from ckptd.protocol import Hello
-from ckptd.storage import Storage
+from ckptd.storage import Place, PosixStorage
 
 _WRITE_THREADS = 8
 _HASH_THREADS = 4
@@ -36,7 +35,7 @@ class Totals:
 
 
 class Node:
-    def __init__(self, storage_type: type[Storage], keep_seconds: float) -> None:
+    def __init__(self, storage_type: type[PosixStorage], keep_seconds: float) -> None:
         self.storage_type = storage_type
         self.keeper = Keeper(keep_seconds)
         self.totals = Totals()
@@ -48,11 +47,10 @@ class Node:
 
     def watcher(self, save: SaveFolder, hello: Hello) -> Watcher:
         watcher = self._watchers.setdefault((hello.token, save.id.counter), Watcher(save, hello))
-        if hello.rank == 0:
-            watcher.lead()
+        watcher.rank = min(watcher.rank, hello.rank)
         return watcher
 
-    async def finish_writing(self, root: Path) -> None:
+    async def finish_writing(self, root: Place) -> None:
         """Wait until every job now open under `root` has voted or failed."""
         jobs = [job for job in self.jobs if job.save.storage.root == root]
         await asyncio.gather(*(job.closed.wait() for job in jobs))

@@ -17,10 +17,11 @@ from ckptd.daemon.job import Job
 from ckptd.daemon.keeper import Origin
 from ckptd.daemon.mappings import Mappings
 from ckptd.daemon.node import Node
+from ckptd.daemon.reuse import History
 from ckptd.errors import CheckpointError, SaveError, encodable
 from ckptd.format.names import SaveId
 from ckptd.protocol import ProtocolError
-from ckptd.storage import Storage
+from ckptd.storage import Storage, open_storage, to_place
 
 
 async def serve(channel: Channel, node: Node) -> None:
@@ -34,7 +35,7 @@ async def serve(channel: Channel, node: Node) -> None:
                     protocol.Status(__version__, os.getpid(), saves, node.keeper.describe())
                 )
             case protocol.Recall():
-                for kept, fd in node.keeper.recall(Path(os.fsdecode(opening.root)), opening.id):
+                for kept, fd in node.keeper.recall(to_place(os.fsdecode(opening.root)), opening.id):
                     channel.offer(kept, fd)
             case _:
                 storage = await _admit(opening, node)
@@ -57,7 +58,11 @@ async def _admit(hello: object, node: Node) -> Storage:
             f"it speaks only version {protocol.VERSION} of the protocol. Restart it from the same "
             "installation of ckptd as the trainer"
         )
-    storage = node.storage_type(os.fsdecode(hello.root), hello.umask)
+    root = to_place(os.fsdecode(hello.root))
+    if isinstance(root, Path):
+        storage: Storage = node.storage_type(root, hello.umask)
+    else:
+        storage = await asyncio.to_thread(open_storage, root, 0, hello.settings)
     if not await asyncio.to_thread(sees_run, storage, Run(hello.run, hello.token)):
         raise ProtocolError(
             f"it does not see at {storage.root} what rank 0 wrote there. The root must be the "
@@ -75,6 +80,7 @@ class Session:
         self._hello = hello
         self._storage = storage
         self._mappings = Mappings()
+        self._history = History(storage, hello.rank)
         self._tasks: set[asyncio.Task[None]] = set()
         # The save being handed over, or the next one to be, and its job once it has begun.
         self._counter = hello.counter
@@ -109,11 +115,12 @@ class Session:
                 if not fds and message.sums is None:
                     raise ProtocolError("a part came with neither a descriptor nor checksums")
                 memory = self._mappings.view(message, fds[0]) if fds else None
-                self._job(message.counter).take(message, memory)
+                self._job(message.counter, message.name).take(message, memory)
             case protocol.Seal() | protocol.Abandon():
                 if isinstance(message, protocol.Seal):
                     self._add_repeats(message)
-                self._job(message.counter).take(message)
+                name = message.request.name if isinstance(message, protocol.Seal) else ""
+                self._job(message.counter, name).take(message)
                 self._open, self._counter = None, message.counter + 1
             case protocol.Forget():
                 self._mappings.forget(message.buffer)
@@ -130,18 +137,20 @@ class Session:
         seal.attachments.update({path: self._attachments[path] for path in seal.repeats})
         self._attachments = seal.attachments
 
-    def _job(self, counter: int) -> Job:
+    def _job(self, counter: int, name: str) -> Job:
         if counter < self._counter or (self._open and counter != self._counter):
             raise ProtocolError(f"save {counter} came out of turn")
         if self._open is None:
             self._counter = counter
             save = self._next_save()
             watcher = self._node.watcher(SaveFolder(self._anchored, save.id), self._hello)
-            job = Job(save, self._hello, watcher, self._node.workers, self._channel.send)
+            job = Job(
+                save, self._hello, watcher, self._node.workers, self._history, self._channel.send
+            )
             self._node.jobs.add(job)
             self._latest.append(job)
             self._node.keeper.drop(self._storage.root, "a new save has begun")
-            self._spawn(job.write(self._last, self._take_turn))
+            self._spawn(job.write(name, self._last, self._take_turn))
             self._last_report = self._spawn(self._report(job, self._last_report))
             self._open = self._last = job
         return self._open
@@ -169,6 +178,7 @@ class Session:
         else:
             self._outlive(self._latest[: self._latest.index(job)])
             self._node.totals.add_commit(job)
+            self._history.note(ending.folder, list(job.files().values()))
             self._channel.send(protocol.Committed(counter, *ending))
         await job.closed.wait()
         self._node.jobs.remove(job)

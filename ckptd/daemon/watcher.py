@@ -8,11 +8,14 @@ from contextlib import suppress
 
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.watch import Ending, Watch
+from ckptd.daemon.reuse import Twins
 from ckptd.errors import CheckpointError
 from ckptd.protocol import Hello
 
 _FIRST_DELAY = 0.002
 _LONGEST_DELAY = 0.25
+# Many nodes each look less often, so that together they stay within what a bucket allows.
+_DELAY_PER_RANK = 1 / 2048
 _BEAT_SECONDS = 1.0
 _SLOW_SECONDS = 30.0
 
@@ -22,15 +25,14 @@ class Watcher:
         self._save = save
         self._hello = hello
         self._timeout = hello.timeout
-        self._leads = False
+        # The lowest on this node.
+        self.rank = hello.rank
+        self.twins = Twins()
         self._task: asyncio.Task[Ending] | None = None
         self._wake = asyncio.Event()
         self._listeners: list[Callable[[str], None]] = []
         self._progressed = False
         self._local_failure: Abort | None = None
-
-    def lead(self) -> None:
-        self._leads = True
 
     def note_progress(self) -> None:
         """Bytes were written here. Any thread may call this."""
@@ -51,26 +53,28 @@ class Watcher:
         return await self._task
 
     async def _watch(self) -> Ending:
-        watch = Watch(self._save, self._hello.world_size, self._hello.policy)
+        watch = Watch(self._save, self._hello.world_size, self._hello.policy, rank=self.rank)
         beat_seconds = min(_BEAT_SECONDS, self._timeout / 4)
-        last_beat, delay = time.monotonic(), _LONGEST_DELAY
+        longest = min(max(_LONGEST_DELAY, self._hello.world_size * _DELAY_PER_RANK), _BEAT_SECONDS)
+        last_beat, delay = time.monotonic(), longest
         warned = False
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), min(delay, beat_seconds))
-                delay = _FIRST_DELAY
+                delay = _FIRST_DELAY if watch.leads else max(_FIRST_DELAY, longest - _LONGEST_DELAY)
             self._wake.clear()
-            delay = min(delay * 1.5, _LONGEST_DELAY)
-            watch.leads = self._leads
+            delay = min(delay * 1.5, longest)
+            watch.leads |= self.rank == 0
             beat_is_due = time.monotonic() - last_beat >= beat_seconds
             if ending := await asyncio.to_thread(self._poll, watch, beat_is_due):
                 return ending
             if beat_is_due:
                 last_beat = time.monotonic()
                 is_slow = watch.quiet_seconds > min(_SLOW_SECONDS, self._timeout / 2)
-                warning = (
-                    f"is still waiting for {watch.absentees}" if is_slow and not warned else ""
-                )
+                warning = ""
+                with suppress(OSError):
+                    if is_slow and not warned:
+                        warning = f"is still waiting for {await asyncio.to_thread(watch.absentees)}"
                 warned = warned or is_slow
                 for listener in self._listeners:
                     listener(warning)

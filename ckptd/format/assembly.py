@@ -1,76 +1,91 @@
-"""What the votes say of one tensor: who wrote which box, and whether repeats are equal."""
+"""What the votes say of some tensors that every rank holds alike: who wrote which box, and whether
+repeats are equal. Where several ranks wrote the same thing, the lowest one's stands for them all.
+"""
+
+from math import prod
+from typing import NamedTuple
 
 from ckptd.errors import SaveError
+from ckptd.format.ballot import Group
+from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Shape
-from ckptd.format.index import Piece
 from ckptd.format.manifest import Layout
-from ckptd.format.names import dotted
+from ckptd.format.names import Key, dotted
 
 _GLOBAL = ("shard", "share")
 
 
-class Assembly:
-    """Where several ranks wrote the same thing, the lowest one's stands for them all."""
-
-    __slots__ = ("_boxes", "_divided", "_rank", "per_rank", "piece", "repeated_bytes")
-
-    def __init__(self, rank: int, piece: Piece) -> None:
-        self.piece = piece
-        self.per_rank = False
-        self.repeated_bytes = 0
-        self._rank = rank
-        self._divided = False
-        self._boxes: dict[tuple[Shape, Shape], tuple[int, bytes]] = {}
-
-    def add(self, rank: int, pieces: list[tuple[Piece, bytes]]) -> None:
-        """Add all of one rank's pieces, each with its checksums."""
-        piece = pieces[0][0]
-        alike = (piece.dtype, piece.shape) == (self.piece.dtype, self.piece.shape)
-        if piece.spread in _GLOBAL or self.piece.spread in _GLOBAL:
-            if not (alike and piece.spread in _GLOBAL and self.piece.spread in _GLOBAL):
-                raise SaveError(
-                    f"{dotted(piece.key)} is {_describe(self.piece)} on rank {self._rank} but "
-                    f"{_describe(piece)} on rank {rank}. Declare it alike on every rank, or give "
-                    "different tensors different names"
-                )
-            self._add_boxes(rank, pieces)
-        else:
-            self._add_copy(rank, pieces, alike)
-
-    def layout(self) -> Layout:
-        return tuple(sorted((rank, *box) for box, (rank, _) in self._boxes.items()))
-
-    def _add_boxes(self, rank: int, pieces: list[tuple[Piece, bytes]]) -> None:
-        for piece, sums in pieces:
-            self._divided |= piece.spread == "share"
-            if not sums:
-                continue
-            box = (piece.offset, piece.size)
-            other, other_sums = self._boxes.setdefault(box, (rank, sums))
-            self.per_rank |= sums != other_sums
-            if rank < other:
-                self._boxes[box] = (rank, sums)
-        # A rank that wrote only its share could not get its own version back.
-        if self.per_rank and self._divided:
-            raise SaveError(
-                f"{dotted(self.piece.key)} names different tensors in different groups of "
-                "replicas. Give them different names, or wrap the item in PerRank"
-            )
-
-    def _add_copy(self, rank: int, pieces: list[tuple[Piece, bytes]], alike: bool) -> None:
-        boxes = {(p.offset, p.size): (rank, sums) for p, sums in pieces if sums}
-        self.per_rank |= pieces[0][0].spread == "own"
-        if rank != self._rank:
-            self.per_rank |= not alike or _contents(boxes) != _contents(self._boxes)
-            self.repeated_bytes += sum(piece.nbytes for piece, _ in pieces)
-        if rank <= self._rank:
-            self.piece, self._rank, self._boxes = pieces[0][0], rank, boxes
+class Holder(NamedTuple):
+    rank: int
+    group: Group
+    # Where in the group each of the tensors is.
+    positions: list[int]
 
 
-def _contents(boxes: dict[tuple[Shape, Shape], tuple[int, bytes]]) -> dict[object, bytes]:
-    return {box: sums for box, (_, sums) in boxes.items()}
+class Assembly(NamedTuple):
+    dtype: str
+    shape: Shape
+    layout: Layout
+    # Of the tensors, by their place among the keys: those that differ between ranks.
+    per_rank: set[int]
+    # For each tensor, in copies beyond the first.
+    repeated_bytes: int
 
 
-def _describe(piece: Piece) -> str:
-    kind = "sharded or replicated" if piece.spread in _GLOBAL else "local"
-    return f"a {kind} {piece.dtype} tensor of shape {piece.shape}"
+def assemble(keys: list[Key], holders: list[Holder]) -> Assembly:
+    """`holders` are in the order of their ranks."""
+    first = holders[0]
+    kinds = {(h.group.dtype, h.group.shape, h.group.spread in _GLOBAL): h for h in holders[::-1]}
+    if len(kinds) > 1 and any(is_global for _, _, is_global in kinds):
+        one, other = sorted(kinds.values(), key=lambda holder: holder.rank)[:2]
+        raise SaveError(
+            f"{dotted(keys[0])} is {_describe(one)} but {_describe(other)}. Declare it alike on "
+            "every rank, or give different tensors different names"
+        )
+    if first.group.spread in _GLOBAL:
+        layout, differing = _boxes(keys, holders)
+        return Assembly(first.group.dtype, first.group.shape, layout, differing, 0)
+    dtype, shape, boxes = first.group.dtype, first.group.shape, first.group.boxes
+    differing = set()
+    if len(kinds) > 1 or any(h.group.spread == "own" or h.group.boxes != boxes for h in holders):
+        differing.update(range(len(keys)))
+    for holder in holders[1:]:
+        for box in range(len(boxes)):
+            _compare(first, box, holder, box, differing)
+    repeated = (len(holders) - 1) * prod(shape) * DTYPES[dtype].width
+    return Assembly(dtype, shape, tuple((first.rank, *box) for box in boxes), differing, repeated)
+
+
+def _boxes(keys: list[Key], holders: list[Holder]) -> tuple[Layout, set[int]]:
+    writers: dict[tuple[Shape, Shape], tuple[Holder, int]] = {}
+    differing: set[int] = set()
+    for holder in holders:
+        for number, box in enumerate(holder.group.boxes):
+            if box in writers:
+                _compare(*writers[box], holder, number, differing)
+            else:
+                writers[box] = holder, number
+    # A rank that wrote only its share could not get its own version back.
+    if differing and any(holder.group.spread == "share" for holder in holders):
+        raise SaveError(
+            f"{dotted(keys[min(differing)])} names different tensors in different groups of "
+            "replicas. Give them different names, or wrap the item in PerRank"
+        )
+    return tuple([(holder.rank, *box) for box, (holder, _) in writers.items()]), differing
+
+
+def _compare(a: Holder, box_a: int, b: Holder, box_b: int, differing: set[int]) -> None:
+    if len(differing) == len(a.positions):
+        return
+    is_laid_alike = a.positions is b.positions and box_a == box_b
+    if not (is_laid_alike and a.group.marks == b.group.marks):
+        pairs = enumerate(zip(a.positions, b.positions, strict=True))
+        differing.update(
+            [n for n, (x, y) in pairs if a.group.mark(x, box_a) != b.group.mark(y, box_b)]
+        )
+
+
+def _describe(holder: Holder) -> str:
+    group = holder.group
+    kind = "sharded or replicated" if group.spread in _GLOBAL else "local"
+    return f"a {kind} {group.dtype} tensor of shape {group.shape} on rank {holder.rank}"

@@ -99,6 +99,8 @@ def tiling_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
     A box's indicator function is determined by its corners, with alternating signs. Boxes tile
     a shape exactly when their corners cancel against the shape's own, so no two are compared.
     """
+    if _is_sliced(shape, boxes):
+        return None
     for box in boxes:
         if not box.fits_in(shape):
             return f"a piece of size {box.size} at {box.offset} lies outside the shape {shape}"
@@ -117,3 +119,21 @@ def tiling_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
     if first is None:
         return None
     return f"{'several pieces hold' if corners[first] > 0 else 'no piece holds'} element {first}"
+
+
+def _is_sliced(shape: Shape, boxes: Sequence[Box]) -> bool:
+    """A quick way for the usual tiling, which is slices along one dimension."""
+    size = boxes[0].size if boxes and len(boxes[0].size) == len(shape) else shape
+    dim = next((dim for dim, length in enumerate(shape) if size[dim] != length), None)
+    if dim is None:
+        return False
+    zeros, end = (0,) * len(shape), 0
+    before, after = (zeros[:dim], shape[:dim]), (zeros[dim + 1 :], shape[dim + 1 :])
+    for offset, size in sorted(boxes):
+        if offset != (*before[0], end, *after[0]) or (size[:dim], size[dim + 1 :]) != (
+            before[1],
+            after[1],
+        ):
+            return False
+        end += size[dim] if len(size) > dim else 0
+    return end == shape[dim]

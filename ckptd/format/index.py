@@ -27,7 +27,7 @@ Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 # own: as copy, but declared to belong to its rank whatever the bytes are.
 Spread = Literal["shard", "share", "copy", "own"]
 
-_DIGEST_CHARS = 32
+DIGEST_CHARS = 32
 
 
 class Piece(msgspec.Struct, array_like=True, gc=False):
@@ -65,6 +65,8 @@ class Shard(msgspec.Struct):
     block_bytes: BlockBytes
     pieces: list[Piece]
     sums: bytes = b""
+    # From storage, to tell later whether the file is still as it was written.
+    receipt: str = ""
 
     def compute_sums(self, image: memoryview) -> bytes:
         spans = [(0, self.header_bytes), *((piece.start, piece.nbytes) for piece in self.pieces)]
@@ -129,16 +131,17 @@ class Index(msgspec.Struct):
 _decoder = msgspec.msgpack.Decoder(Index)
 
 
-def encode_index(index: Index) -> bytes:
-    body = msgspec.msgpack.encode(index)
+def encode_index(index: Index, ballot: bytes) -> bytes:
+    """The ballot goes last, where it can be read without the rest."""
+    body = msgspec.msgpack.encode({**msgspec.structs.asdict(index), "ballot": ballot})
     return body + digest(body).encode()
 
 
 def decode_index(data: bytes, where: str) -> tuple[Index, str]:
     """Return the index and its digest, by which the manifest knows it."""
-    body = memoryview(data)[:-_DIGEST_CHARS]
+    body = memoryview(data)[:-DIGEST_CHARS]
     found = digest(body)
-    if found.encode() != data[-_DIGEST_CHARS:]:
+    if found.encode() != data[-DIGEST_CHARS:]:
         raise CorruptError(f"{where} does not match its checksum")
     try:
         return _decoder.decode(body), found

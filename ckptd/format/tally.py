@@ -1,12 +1,14 @@
 """The commit decision: votes go in one at a time, and a manifest or a reason to abort comes out."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from operator import itemgetter
 
 from ckptd.errors import SaveError
-from ckptd.format.assembly import Assembly
-from ckptd.format.checksums import digest
+from ckptd.format.assembly import Holder, assemble
+from ckptd.format.ballot import Ballot, Group, Listing
 from ckptd.format.geometry import Box, Shape, tiling_fault
-from ckptd.format.index import Attachment, Division, Index, Piece, Request
+from ckptd.format.index import Attachment, Division, Request
 from ckptd.format.manifest import Layout, Manifest, Tensor, to_metric
 from ckptd.format.names import Key, SaveId, dotted
 
@@ -26,42 +28,38 @@ class Tally:
         self._requests: dict[int, Request] = {}
         self._digests: dict[int, str] = {}
         self._trees: defaultdict[str, dict[str, int]] = defaultdict(dict)
-        self._tensors: dict[Key, Assembly] = {}
+        # By the digest of a listing, its keys and the groups of each rank that has it.
+        self.listings: dict[str, Listing] = {}
+        self._groups: defaultdict[str, list[tuple[int, list[Group]]]] = defaultdict(list)
         self._divisions: dict[str, Division] = {}
         self._dividers: Counter[str] = Counter()
-        self._samples: dict[tuple[Key, Shape], bytes] = {}
-        self._diverged: set[Key] = set()
+        self._samples: dict[tuple[str, Shape], bytes] = {}
+        self._diverged: set[str] = set()
         self._attachments: dict[str, Attachment] = {}
 
     @property
     def complete(self) -> bool:
         return 0 < len(self._digests) == self._world_size
 
-    def add(self, index: Index, index_digest: str) -> None:
-        self._check_request(index)
-        self._world_size = index.world_size
-        if index.rank == 0:
-            self._turn = index.turn
-        self._requests[index.rank] = index.request
-        self._digests[index.rank] = index_digest
-        for item, tree in index.items.items():
-            variants, variant = self._trees[item], digest(tree)
-            variants[variant] = min(index.rank, variants.get(variant, index.rank))
-        for path, attachment in index.attachments.items():
+    def add(self, ballot: Ballot, index_digest: str) -> None:
+        """Its listing must be among `listings` by the time of `manifest`."""
+        self._check_request(ballot)
+        self._world_size, rank = ballot.world_size, ballot.rank
+        if rank == 0:
+            self._turn = ballot.turn
+        self._requests[rank] = ballot.request
+        self._digests[rank] = index_digest
+        for item, variant in ballot.trees.items():
+            variants = self._trees[item]
+            variants[variant] = min(rank, variants.get(variant, rank))
+        for path, attachment in ballot.attachments.items():
             if self._attachments.setdefault(path, attachment) != attachment:
                 raise SaveError(
                     f"ranks passed different contents for the file {path!r}. Pass it on one "
                     "rank, or give each rank's file its own name"
                 )
-        self._add_replicas(index)
-        pieces: defaultdict[Key, list[tuple[Piece, bytes]]] = defaultdict(list)
-        for shard in index.shards:
-            for piece, sums in shard.pieces_with_sums():
-                pieces[piece.key].append((piece, sums))
-        for key, of_one_tensor in pieces.items():
-            if key not in self._tensors:
-                self._tensors[key] = Assembly(index.rank, of_one_tensor[0][0])
-            self._tensors[key].add(index.rank, of_one_tensor)
+        self._add_replicas(ballot)
+        self._groups[ballot.listing].append((rank, ballot.groups))
 
     def manifest(self) -> Manifest:
         if any(self._dividers[group] != d.members for group, d in self._divisions.items()):
@@ -70,15 +68,16 @@ class Tally:
             raise SaveError("the state was empty on every rank")
         layouts: dict[Layout, int] = {}
         sound: set[tuple[Shape, int]] = set()
-        tensors = []
-        for key in sorted(self._tensors, key=repr):
-            seen = self._tensors[key]
-            shape, layout = seen.piece.shape, seen.layout()
+        tensors, repeated = [], {}
+        for keys, holders in self._alike():
+            dtype, shape, layout, per_rank, repeated_bytes = assemble(keys, holders)
             number = layouts.setdefault(layout, len(layouts))
             if (shape, number) not in sound:
-                _check_tiling(key, shape, layout)
+                _check_tiling(keys[0], shape, layout)
                 sound.add((shape, number))
-            tensors.append(Tensor(key, seen.piece.dtype, shape, number, seen.per_rank))
+            for place, key in enumerate(keys):
+                tensors.append(Tensor(key, dtype, shape, number, place in per_rank))
+                repeated[key] = 0 if place in per_rank else repeated_bytes
         requests = [self._requests[rank] for rank in range(self._world_size)]
         metrics = {name: value for r in reversed(requests) for name, value in r.metrics.items()}
         return Manifest(
@@ -90,7 +89,7 @@ class Tally:
             world_size=self._world_size,
             metrics={name: to_metric(value) for name, value in metrics.items()},
             overwrite=requests[0].overwrite,
-            warnings=self._warnings(),
+            warnings=self._warnings(repeated),
             indexes=[self._digests[rank] for rank in range(self._world_size)],
             items={item: sorted(trees.values()) for item, trees in sorted(self._trees.items())},
             tensors=tensors,
@@ -98,40 +97,55 @@ class Tally:
             attachments=dict(sorted(self._attachments.items())),
         )
 
-    def _check_request(self, index: Index) -> None:
-        world_size = self._world_size or index.world_size
-        if index.id != self._id or index.world_size != world_size or index.rank >= world_size:
-            raise SaveError(f"the vote of rank {index.rank} belongs to another save")
-        rank, first = next(iter(self._requests.items()), (index.rank, index.request))
+    def _alike(self) -> Iterator[tuple[list[Key], list[Holder]]]:
+        """The tensors, in sets that are in one group on every rank, with those ranks."""
+        places: defaultdict[Key, list[tuple[str, int, int]]] = defaultdict(list)
+        for listing in sorted(self._groups):
+            for number, keys in enumerate(self.listings[listing]):
+                for position, key in enumerate(keys):
+                    places[key].append((listing, number, position))
+        sets: defaultdict[tuple[tuple[str, int], ...], list[Key]] = defaultdict(list)
+        for key, found in places.items():
+            sets[tuple([place[:2] for place in found])].append(key)
+        for homes, keys in sets.items():
+            holders = []
+            for n, (listing, number) in enumerate(homes):
+                positions = [places[key][n][2] for key in keys]
+                holders += [Holder(r, each[number], positions) for r, each in self._groups[listing]]
+            yield keys, sorted(holders, key=itemgetter(0))
+
+    def _check_request(self, ballot: Ballot) -> None:
+        world_size = self._world_size or ballot.world_size
+        if ballot.id != self._id or ballot.world_size != world_size or ballot.rank >= world_size:
+            raise SaveError(f"the vote of rank {ballot.rank} belongs to another save")
+        rank, first = next(iter(self._requests.items()), (ballot.rank, ballot.request))
         for name in ("step", "name", "overwrite"):
-            theirs, ours = getattr(first, name), getattr(index.request, name)
+            theirs, ours = getattr(first, name), getattr(ballot.request, name)
             if theirs != ours:
                 raise SaveError(
                     f"ranks disagree on the {name}: rank {rank} passed {theirs!r} and rank "
-                    f"{index.rank} passed {ours!r}. Every rank must make the same calls to "
+                    f"{ballot.rank} passed {ours!r}. Every rank must make the same calls to "
                     "save_async, in the same order. If one made a call too many, later saves will "
                     "fail too, until all make a new Client"
                 )
 
-    def _add_replicas(self, index: Index) -> None:
-        for group, division in index.divisions.items():
+    def _add_replicas(self, ballot: Ballot) -> None:
+        for group, division in ballot.divisions.items():
             if self._divisions.setdefault(group, division) != division:
                 raise SaveError(_UNEQUAL_REPLICAS)
             self._dividers[group] += 1
-        for sample in index.samples:
-            for piece, sums in sample.pieces_with_sums():
-                if self._samples.setdefault((piece.key, piece.offset), sums) != sums:
-                    self._diverged.add(piece.key)
+        for key, offset, sums in ballot.samples:
+            if self._samples.setdefault((key, offset), sums) != sums:
+                self._diverged.add(key)
 
-    def _warnings(self) -> list[str]:
+    def _warnings(self, repeated: dict[Key, int]) -> list[str]:
         warnings = []
         if self._diverged:
             warnings.append(
-                f"{min(map(dotted, self._diverged))} should be equal on its replicas but is not, "
+                f"{min(self._diverged)} should be equal on its replicas but is not, "
                 "and the checkpoint mixes their versions. If ranks are meant to differ, wrap the "
                 "item in PerRank."
             )
-        repeated = {k: t.repeated_bytes for k, t in self._tensors.items() if not t.per_rank}
         if sum(repeated.values()) > _WASTE_BYTES:
             largest = max(repeated, key=lambda key: (repeated[key], repr(key)))
             warnings.append(

@@ -4,7 +4,6 @@ import copy
 import errno
 import mmap
 import os
-import re
 import secrets
 import shutil
 import stat
@@ -14,30 +13,30 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ckptd.errors import CheckpointError, CorruptError
+from xxhash import xxh3_128_digest
+
+from ckptd.errors import CorruptError
+from ckptd.storage.base import MAX_READ_BYTES, Storage
 from ckptd.storage.direct import read_all, set_direct, write_all
 
-MAX_READ_BYTES = 2 << 30
+_COMPARED_BYTES = 8 << 20
 
 
-class Storage:
-    """Paths are relative to `root`. Failures are OSErrors.
-
-    A file appears whole or not at all: it is written and synced under a temporary name in the
-    folder `via`, then moved. Its name survives a power loss once its folder has been synced.
-    """
+class PosixStorage(Storage):
+    root: Path
+    is_bucket = False
+    read_threads = 4
 
     def __init__(self, root: str | os.PathLike[str], umask: int = 0) -> None:
-        if re.match(r"[a-zA-Z][a-zA-Z0-9+]+://?", os.fspath(root)):
-            raise CheckpointError(
-                f"{root} is a URL, but ckptd keeps checkpoints only on filesystems. Pass a folder "
-                "that every node can reach."
-            )
-        self.root = Path(root).expanduser().absolute()
+        self.root = Path(root).absolute()
         self._umask = umask
 
-    def anchored(self) -> "Storage":
-        """The same folder, even after it has been renamed."""
+    def at(self, folder: str) -> Storage:
+        storage = copy.copy(self)
+        storage.root = self.root / folder
+        return storage
+
+    def anchored(self) -> Storage:
         fd = os.open(self.root, os.O_PATH | os.O_DIRECTORY)
         storage = copy.copy(self)
         storage.root = Path(f"/proc/self/fd/{fd}")
@@ -45,14 +44,12 @@ class Storage:
         return storage
 
     def names(self, folder: str) -> list[str]:
-        """The entries of a folder. One that does not exist has none."""
         try:
             return os.listdir(self.root / folder)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def read(self, path: str, limit: int = MAX_READ_BYTES) -> bytes | None:
-        """A file's contents, or None if there is no such file. A pipe or a device is no file."""
         file = self.root / path
         try:
             # Opening the folder makes NFS forget that the file was absent a moment ago.
@@ -64,20 +61,21 @@ class Storage:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def read_tail(self, path: str, nbytes: int) -> bytes | None:
+        try:
+            with _opened_file(self.root / path) as fd:
+                return os.pread(fd, nbytes, max(os.fstat(fd).st_size - nbytes, 0))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
     def read_into(
         self, path: str, offset: int, buffer: memoryview, needed: int, *, cached: bool
     ) -> int:
-        """Read at least `needed` bytes, unless the file ends first, and return how many.
-
-        `offset` and `buffer` are page-aligned. `cached` reads through the page cache, which pays
-        when other processes on the node want the same bytes.
-        """
         with _opened_file(self.root / path) as fd:
             set_direct(fd, not cached)
             return read_all(fd, buffer, offset, needed)
 
     def open(self, path: str) -> BinaryIO:
-        """For formats that have to be parsed from a stream."""
         with _opened_file(self.root / path) as fd:
             return open(os.dup(fd), "rb")
 
@@ -88,7 +86,6 @@ class Storage:
         return (self.root / path).stat().st_size
 
     def make_folder(self, folder: str, *, durable: bool = False) -> None:
-        """Create a folder and its missing parents."""
         path = self.root / folder
         missing = [p for p in (path, *path.parents) if not p.is_dir()]
         for each in reversed(missing):
@@ -100,27 +97,35 @@ class Storage:
         _sync(self.root / folder)
 
     def put(self, path: str, data: bytes, *, via: str, durable: bool = True) -> None:
-        """Create or replace a file. Its folder must exist."""
         with self._temporary(via) as temporary:
             self._write(temporary, memoryview(data), durable=durable)
             os.rename(temporary, self.root / path)
 
     def put_image(
         self, path: str, pages: memoryview, size: int, *, via: str, progress: Callable[[], None]
-    ) -> None:
-        """As `put`, by direct I/O, for the first `size` bytes of whole pages of memory."""
+    ) -> str:
         with self._temporary(via) as temporary:
             self._write(temporary, pages, image_size=size, progress=progress)
             os.rename(temporary, self.root / path)
+        return ""
+
+    def reuse_image(
+        self, earlier: str, receipt: str, path: str, image: memoryview, *, via: str
+    ) -> str | None:
+        """By a hard link. What is compared is the link, and what is on the disk, not in a cache."""
+        with suppress(OSError), self._temporary(via) as temporary:
+            os.link(self.root / earlier, temporary, follow_symlinks=False)
+            if not temporary.is_symlink() and _holds(temporary, image):
+                os.rename(temporary, self.root / path)
+                return ""
+        return None
 
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
-        """Create a file of `size` bytes in place, by direct I/O, from whole pages of memory."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with _opened(self.root / path, flags, 0o666 & ~self._umask) as fd:
             _write_pages(fd, pages, size, lambda: None)
 
-    def create(self, path: str, data: bytes, *, via: str) -> bytes:
-        """Create a file unless it exists, and return the contents that won."""
+    def create(self, path: str, data: bytes, *, via: str, sync: bool = True) -> bytes:
         with self._temporary(via) as temporary:
             self._write(temporary, memoryview(data))
             try:
@@ -129,18 +134,17 @@ class Storage:
                 # On NFS, a link that reports failure may have happened all the same.
                 if self.read(path) is None:
                     raise
-        _sync((self.root / path).parent)
+        if sync:
+            _sync((self.root / path).parent)
         return (self.root / path).read_bytes()
 
     def move(self, source: str, target: str) -> None:
-        """Rename a folder. Fails if `target` is a file or a folder with anything in it."""
         os.rename(self.root / source, self.root / target)
 
     def remove(self, path: str) -> None:
         (self.root / path).unlink(missing_ok=True)
 
     def remove_tree(self, folder: str) -> None:
-        """Remove as much as can be removed of a folder, or a file, that nobody will read again."""
         with suppress(OSError):
             self.remove(folder)
         shutil.rmtree(self.root / folder, ignore_errors=True)
@@ -148,11 +152,8 @@ class Storage:
     def remove_if(
         self, folder: str, marker: str, tombstone: str, is_meant: Callable[[bytes], bool]
     ) -> None:
-        """Remove a folder if its file `marker` shows it to be the one meant.
-
-        All goes through one descriptor, so a folder that takes the name meanwhile is safe. The
-        marker first becomes `tombstone`, so a crash leaves nothing that passes for whole, and a
-        second call finishes the job. Of a symbolic link, only the link is removed.
+        """All goes through one descriptor, so a folder that takes the name meanwhile is safe. Of
+        a symbolic link, only the link is removed.
         """
         path = self.root / folder
         if path.is_symlink():
@@ -172,6 +173,9 @@ class Storage:
                     os.unlink(entry.name, dir_fd=fd)
             with suppress(OSError):  # Not empty: the name is another folder's by now.
                 os.rmdir(path)
+
+    def remains(self, folder: str, tombstone: str) -> bytes | None:
+        return self.read(os.path.join(folder, tombstone))
 
     @contextmanager
     def _temporary(self, folder: str) -> Iterator[Path]:
@@ -198,6 +202,19 @@ class Storage:
             write_all(fd, data, 0, progress)
             if durable:
                 os.fsync(fd)
+
+
+def _holds(path: Path, image: memoryview) -> bool:
+    buffer = memoryview(mmap.mmap(-1, _COMPARED_BYTES, mmap.MAP_PRIVATE))
+    with _opened_file(path) as fd:
+        set_direct(fd, True)
+        for at in range(0, len(image), _COMPARED_BYTES):
+            expected = image[at : at + _COMPARED_BYTES]
+            found = buffer[: read_all(fd, buffer, at, len(expected))]
+            if xxh3_128_digest(found) != xxh3_128_digest(expected):
+                return False
+        os.fsync(fd)  # For its count of links.
+        return os.fstat(fd).st_size == len(image)
 
 
 def _write_pages(

@@ -9,22 +9,26 @@ import typer
 from ckptd import launch, protocol
 from ckptd.catalog import verify as verification
 from ckptd.catalog.commit import PRIVATE
-from ckptd.catalog.listing import Entry, entries, find, inspect
+from ckptd.catalog.listing import Entry, entries, entries_at, find, inspect
 from ckptd.catalog.pruning import is_pinned
 from ckptd.catalog.reader import Reader
 from ckptd.errors import NotFoundError
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.names import BARE, dotted
-from ckptd.storage import Storage
+from ckptd.storage import Storage, open_storage, to_place
 from ckptd_cli import output
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Root = Annotated[
-    Path, typer.Argument(exists=True, file_okay=False, help="The folder given to Client.")
-]
-Place = Annotated[
-    Path, typer.Argument(exists=True, file_okay=False, help="A checkpoint or a root.")
-]
+
+
+def _existing(path: str) -> str:
+    if isinstance(place := to_place(path), Path) and not place.is_dir():
+        raise typer.BadParameter(f"{path!r} does not exist, or is not a folder")
+    return path
+
+
+Root = Annotated[str, typer.Argument(callback=_existing, help="The root given to Client.")]
+Place = Annotated[str, typer.Argument(callback=_existing, help="A checkpoint or a root.")]
 _STATUS_SECONDS = 2.0
 
 
@@ -53,7 +57,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Describe a checkpoint, or a root's latest."""
-    entry = find(Storage(path))
+    entry = find(open_storage(path))
     manifest = Reader(entry).manifest
     items = {item: {"tensors": 0, "bytes": 0} for item in manifest.items}
     for tensor in manifest.tensors:
@@ -91,7 +95,7 @@ def show(
 
 def verify(path: Place, as_json: AsJson = False) -> None:
     """Check every byte of a checkpoint, or of all in a root. Exits with 1 if any is damaged."""
-    find(Storage(path))  # Finding nothing to check must not pass for success.
+    find(open_storage(path))  # Finding nothing to check must not pass for success.
     faults: dict[str, list[str]] = {}
     with output.progress_bar("Verifying") as progress:
         for entry in _entries_at(path):
@@ -136,11 +140,11 @@ def status(
     raise typer.Exit(not daemons)
 
 
-def open_root(path: Path) -> Storage:
-    storage = Storage(path)
+def open_root(path: str) -> Storage:
+    storage = open_storage(path)
     if inspect(storage, ""):
         raise NotFoundError(f"{storage.root} is a checkpoint. Pass the folder above it.")
-    if storage.names("") and PRIVATE not in storage.names(""):
+    if PRIVATE not in (names := storage.names("")) and (names or storage.is_bucket):
         find(storage)  # Raises, unless checkpoints were copied here.
     return storage
 
@@ -159,8 +163,8 @@ def _ask(path: Path) -> protocol.Status | None:
         return None
 
 
-def _entries_at(path: Path) -> list[Entry]:
-    return [itself] if (itself := inspect(Storage(path), "")) else entries(open_root(path))
+def _entries_at(path: str) -> list[Entry]:
+    return entries_at(open_storage(path)) or entries(open_root(path))
 
 
 def _describe(entry: Entry) -> dict[str, Any]:
@@ -171,6 +175,6 @@ def _describe(entry: Entry) -> dict[str, Any]:
         "time": summary and summary.time,
         "ranks": summary and summary.world_size,
         "metrics": summary.metrics if summary else {},
-        "pinned": is_pinned(Storage(entry.path), ""),
+        "pinned": is_pinned(open_storage(entry.path), ""),
         "damage": entry.damage or None,
     }

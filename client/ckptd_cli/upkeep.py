@@ -1,6 +1,5 @@
 """The commands that change a root: prune, pin and recover."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -58,7 +57,7 @@ def prune(
 
 
 def pin(
-    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint's folder.")],
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint's folder.")],
     remove: Annotated[bool, typer.Option("--remove", help="Take the pin away.")] = False,
 ) -> None:
     """Keep a checkpoint from ever being deleted by ckptd."""

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,7 +17,8 @@ from ckptd.catalog.runs import Run, claim_run
 from ckptd.errors import CheckpointError, SaveError
 from ckptd.format.names import is_name
 from ckptd.format.retention import Best, Policy
-from ckptd.storage import Storage
+from ckptd.storage import Place, Url, open_storage
+from ckptd.storage.settings import from_environment
 from ckptd_client.link.link import Link
 from ckptd_client.link.recall import recall
 from ckptd_client.loading.inheritance import Inheritance
@@ -38,7 +38,7 @@ _SMALLEST_HOST_BYTES = 1 << 20
 
 
 class Client:
-    """Saves to, and resumes from, the folder `root`.
+    """Saves to, and resumes from, `root`: a folder, or an s3://, gs:// or az:// URL.
 
     Make one on every rank of `group` (default: the world, if there is one), and make the same
     calls on each, in the same order.
@@ -90,7 +90,7 @@ class Client:
         self.ranks = ranks = Ranks(group, distributed)
         umask = os.umask(0o077)
         os.umask(umask)
-        self._storage = Storage(root, umask)
+        self._storage = open_storage(root, umask)
         run = self._run = ranks.first(lambda: claim_run(self._storage))
         links: list[Link] = []
 
@@ -117,7 +117,7 @@ class Client:
         self._unclosed.atexit = False
 
     @property
-    def root(self) -> Path:
+    def root(self) -> Place:
         return self._storage.root
 
     def save_async(
@@ -250,6 +250,7 @@ class Client:
             timeout=self._timeout,
             policy=self._policy,
             counter=0,
+            settings=from_environment(self.root.scheme) if isinstance(self.root, Url) else {},
         )
 
     @contextmanager

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 
 from ckptd.daemon.main import main
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 
 
 def fires():
@@ -19,16 +19,16 @@ def fires():
     return switch.exists()
 
 
-class FullDisk(Storage):
+class FullDisk(PosixStorage):
     """Shards no longer fit."""
 
     def put_image(self, *args, **kwargs):
         if fires():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        super().put_image(*args, **kwargs)
+        return super().put_image(*args, **kwargs)
 
 
-class ReadOnly(Storage):
+class ReadOnly(PosixStorage):
     """Nothing can be written, not even an abort."""
 
     def _write(self, *args, **kwargs):
@@ -37,26 +37,26 @@ class ReadOnly(Storage):
         super()._write(*args, **kwargs)
 
 
-class HeldOptimizer(Storage):
+class HeldOptimizer(PosixStorage):
     """Writes the model's shards, and hangs in the optimizer's."""
 
     def put_image(self, path, *args, **kwargs):
         while "/optimizer" in path and fires():
             time.sleep(0.01)
-        super().put_image(path, *args, **kwargs)
+        return super().put_image(path, *args, **kwargs)
 
 
-class SlowDisk(Storage):
+class SlowDisk(PosixStorage):
     """Makes progress all the time, and takes three seconds over each shard."""
 
     def put_image(self, *args, progress, **kwargs):
         for _ in range(30 * fires()):
             time.sleep(0.1)
             progress()
-        super().put_image(*args, progress=progress, **kwargs)
+        return super().put_image(*args, progress=progress, **kwargs)
 
 
-class ShortWrites(Storage):
+class ShortWrites(PosixStorage):
     """The kernel accepts half of each write."""
 
     def __init__(self, *args):
@@ -66,7 +66,7 @@ class ShortWrites(Storage):
         )
 
 
-class LateListing(Storage):
+class LateListing(PosixStorage):
     """Votes stay out of the first few listings, as behind an attribute cache."""
 
     listings = 0
@@ -79,7 +79,7 @@ class LateListing(Storage):
         return found
 
 
-class ScarceMemory(Storage):
+class ScarceMemory(PosixStorage):
     """Storage is sound, but the host has next to no memory left."""
 
     def __init__(self, *args):

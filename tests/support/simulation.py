@@ -22,7 +22,7 @@ from ckptd.format.image import lay_out
 from ckptd.format.index import Index, Piece, Request, Shard
 from ckptd.format.names import SaveId, shard_path
 from ckptd.format.retention import Policy
-from ckptd.storage import Storage
+from ckptd.storage import PosixStorage
 
 RANKS = 2
 CALLS = ("mkdir", "rename", "link", "unlink", "rmdir", "pwritev", "ftruncate", "fsync", "listdir")
@@ -30,16 +30,17 @@ CALLS = ("mkdir", "rename", "link", "unlink", "rmdir", "pwritev", "ftruncate", "
 
 def hand_over(root, save_id, rank, name=None, overwrite=False):
     """What a daemon does for one rank, whose four bytes say which save and rank they are from."""
-    save = SaveFolder(Storage(root), save_id)
-    if not save.begin(rank, timeout=60):
+    save = SaveFolder(PosixStorage(root), save_id)
+    step = 10 * save_id.run + save_id.counter
+    name = name or f"step-{step}"
+    if not save.begin(rank, 60, name):
         return
     piece = Piece(("w",), "uint8", (4 * RANKS,), "shard", (4 * rank,), (4,), 0)
     header = lay_out([piece], ["w"])
     image = memoryview((header + bytes([*save_id, rank, 1])).ljust(2 * len(header), b"\0"))
     shard = Shard(shard_path("tensors", rank, 0), len(header) + 4, len(header), 4096, [piece])
     shard.sums = shard.compute_sums(image)
-    step = 10 * save_id.run + save_id.counter
-    request = Request(step, name or f"step-{step}", overwrite, {}, 0.0)
+    request = Request(step, name, overwrite, {}, 0.0)
     items = {"": tree.encode_tree([tree.DICT, ["w"], [[tree.TENSOR]]])}
     try:
         save.write_shard(shard.path, image, shard.size, lambda: None)
@@ -51,7 +52,7 @@ def hand_over(root, save_id, rank, name=None, overwrite=False):
 def see_through(root, save_id, policy=None, leads=True):
     """Poll until the save ends. The clock races, so that a follower soon takes over."""
     ticks = iter(range(10_000))
-    save = SaveFolder(Storage(root), save_id)
+    save = SaveFolder(PosixStorage(root), save_id)
     watch = Watch(save, RANKS, policy or Policy(), leads=leads, clock=lambda: next(ticks) / 2)
     while (ending := watch.poll()) is None:
         pass
@@ -66,7 +67,7 @@ def commit(root, save_id, policy=None, **options):
 
 def whole_saves(root):
     """The id of each checkpoint that is visible, having checked that every byte of it is right."""
-    found = entries(Storage(root))
+    found = entries(PosixStorage(root))
     for entry in found:
         reader = Reader(entry)
         stored = reader.tensor(("w",))

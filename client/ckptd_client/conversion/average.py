@@ -4,8 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from ckptd.catalog.listing import Entry
 from ckptd.errors import CheckpointError, NotFoundError, encodable
@@ -32,7 +31,7 @@ def average(
     to: str = "ckptd",
     item: str | None = None,
     **options: Unpack[Options],
-) -> Path:
+) -> Any:
     """Write the mean of the models in `sources` to `dest`. A root stands for its checkpoints.
 
     What is not a float comes from the newest input, which is the last with the highest step.

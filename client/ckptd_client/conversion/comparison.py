@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from ckptd.format.geometry import Box, split
+from ckptd.threads import map_in_threads
 from ckptd_client.conversion.recipes import Maker, Portion
 from ckptd_client.conversion.stream import Progress
-from ckptd_client.staging.threads import map_in_threads
 from ckptd_client.state.tensors import carrier
 
 _WINDOW_ELEMENTS = 1 << 19

@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ckptd.catalog.source import Source
 from ckptd.errors import CheckpointError, NotFoundError
 from ckptd.format import tree
 from ckptd.format.names import Key, dotted, item_folder
+from ckptd.storage import Place
 from ckptd_client.conversion.recipes import deferred
 from ckptd_client.formats.foreign import MODEL, STATE_DICTS
 from ckptd_client.loading.read import item_names, read_source
@@ -28,7 +28,7 @@ class Contents:
     """The methods are for contents that are one item."""
 
     # Where it came from, for messages.
-    path: Path
+    path: Place
     step: int
     state: dict[str, Any]
     files: dict[str, bytes]

@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import torch
 
 from ckptd.errors import CheckpointError
 from ckptd.format.names import item_folder
-from ckptd.storage import Storage
+from ckptd.storage import Place, Storage, open_storage
 from ckptd_client.conversion.casting import cast, parse_dtype, with_own_dtype
 from ckptd_client.conversion.contents import Contents, one_item, whole
 from ckptd_client.conversion.output import creating
@@ -64,9 +63,9 @@ class Target:
         self._config, self._overwrite = config, overwrite
         self._progress = progress or (lambda *_: None)
 
-    def write(self, contents: Contents, inputs: list[Path]) -> Path:
+    def write(self, contents: Contents, inputs: list[Place]) -> Place:
         if self._config is not None:
-            contents = _with_files_from(contents, Storage(self._config))
+            contents = _with_files_from(contents, open_storage(self._config))
         if self._dtype:
             contents = cast(contents, self._dtype, self._keep)
         check = partial(
@@ -74,7 +73,7 @@ class Target:
         )
         with creating(self._dest, check, self._progress) as output:
             self._writer(contents, output, self._max_shard_bytes)
-        return Storage(self._dest).root
+        return open_storage(self._dest).root
 
 
 def convert(
@@ -85,7 +84,7 @@ def convert(
     item: str | None = None,
     rank: int | None = None,
     **options: Unpack[Options],
-) -> Path:
+) -> Any:
     """Write `src`, which is anything that `load` takes, to `dest` in the format `to`.
 
     Args:

@@ -8,14 +8,14 @@ import psutil
 from ckptd.catalog.listing import entries
 from ckptd.errors import CheckpointError, NotFoundError
 from ckptd.format.names import SaveId
-from ckptd.storage import Storage
+from ckptd.storage import Storage, open_storage
 from ckptd_client.conversion.convert import convert
 from ckptd_client.saving.export import holding
 
 
 def main() -> None:
     root, text, dest, overwrite = sys.argv[1:]
-    storage, save_id = Storage(root), SaveId.parse(text)
+    storage, save_id = open_storage(root), SaveId.parse(text)
     assert save_id
     with suppress(OSError, psutil.Error):
         psutil.Process().ionice(psutil.IOPRIO_CLASS_BE, 7)

@@ -4,11 +4,10 @@ import os
 import posixpath
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 from ckptd.format.names import folders_of
-from ckptd.storage import Storage
+from ckptd.storage import Place, Storage, open_storage
 from ckptd_client.conversion.stream import Progress, Segment, Streamer, size_of
 
 # Sees a file's windows on their way out.
@@ -43,6 +42,11 @@ class Output:
         for path, data in files.items():
             self._storage.put(self._place(path), data, via=self._draft)
 
+    def remove_files(self) -> None:
+        for path in filter(None, self._paths):
+            with suppress(OSError):
+                self._storage.remove(posixpath.join(self._draft, path))
+
     def sync(self) -> None:
         for folder in folders_of(filter(None, self._paths)):
             self._storage.sync(posixpath.join(self._draft, folder))
@@ -56,13 +60,21 @@ class Output:
 
 @contextmanager
 def creating(
-    dest: str | os.PathLike[str], check: Callable[[Path], bool], progress: Progress
+    dest: str | os.PathLike[str], check: Callable[[Place], bool], progress: Progress
 ) -> Iterator[Output]:
     """`check` raises unless the path may be written, and says whether something is there."""
-    path = Storage(dest).root.resolve()
-    storage, name = Storage(path.parent), path.name
+    path = open_storage(dest).root.resolve()
+    storage, name = open_storage(path.parent), path.name
     draft, aside = (f".{name[:50]}.{secrets.token_hex(4)}.{end}" for end in ("tmp", "old"))
     check(path)
+    if storage.is_bucket:
+        # Each writer leaves to the last the file without which the rest is not read.
+        try:
+            yield (output := Output(storage, name, progress))
+        except BaseException:
+            output.remove_files()
+            raise
+        return
     storage.make_folder("", durable=True)
     try:
         yield (output := Output(storage, draft, progress))

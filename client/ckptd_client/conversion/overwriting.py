@@ -1,13 +1,13 @@
 """What a conversion may replace: a file, a checkpoint, or a folder that is a model and no more."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 from ckptd.catalog.listing import inspect
 from ckptd.errors import CheckpointError
 from ckptd.format.names import PIN
-from ckptd.storage import Storage
+from ckptd.storage import Place, open_storage
 
 _OF_A_MODEL = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -19,20 +19,21 @@ _OF_A_MODEL = re.compile(
 
 
 def check_destination(
-    path: Path, *, inputs: Sequence[Path], files: Collection[str], overwrite: bool
+    path: Place, *, inputs: Sequence[Place], files: Collection[str], overwrite: bool
 ) -> bool:
     """Raise unless it may be written, and say whether something is there. `files` will be in it."""
-    if not path.exists():
-        return False
-    storage = Storage(path)
+    storage = open_storage(path)
     names = storage.names("")
     if not names and not storage.is_file(""):
-        return True
+        return os.path.exists(path)
     if not overwrite:
         raise CheckpointError(
             f"{path} already exists. Choose another destination, or ask to overwrite it."
         )
-    if any(s.is_relative_to(path) or path.is_relative_to(s) for s in map(Path.resolve, inputs)):
+    if names and storage.is_bucket:
+        raise CheckpointError(f"A bucket cannot replace {path} in one step. Choose another place.")
+    sources, own = [f"{each.resolve()}/" for each in inputs], f"{path}/"
+    if any(source.startswith(own) or own.startswith(source) for source in sources):
         raise CheckpointError(f"{path} is being read, and cannot be overwritten. Choose another.")
     if PIN in names:
         raise CheckpointError(f"{path} is pinned. Unpin it, or choose another destination.")

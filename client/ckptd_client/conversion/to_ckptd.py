@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+from ckptd.format.ballot import encode_vote, summarize
 from ckptd.format.checksums import Summer, digest
-from ckptd.format.index import Attachment, Index, Request, Shard, decode_index, encode_index
+from ckptd.format.index import DIGEST_CHARS, Attachment, Index, Request, Shard
 from ckptd.format.manifest import encode_manifest
 from ckptd.format.names import CONVERTED_RUN, MANIFEST, SaveId, index_path, is_attachment_path
 from ckptd.format.tally import Tally
@@ -55,6 +56,7 @@ def write_ckptd(contents: Contents, output: Output, max_shard_bytes: int) -> Non
         divisions={},
         attachments={path: Attachment(len(data), digest(data)) for path, data in files.items()},
     )
-    vote = encode_index(index)
-    (tally := Tally(index.id)).add(*decode_index(vote, index_path(0)))
+    vote, (ballot, listing), tally = encode_vote(index), summarize(index), Tally(index.id)
+    tally.listings[ballot.listing] = listing
+    tally.add(ballot, vote[-DIGEST_CHARS:].decode())
     output.write_small({**files, index_path(0): vote, MANIFEST: encode_manifest(tally.manifest())})

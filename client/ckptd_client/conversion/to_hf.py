@@ -37,12 +37,14 @@ def write_hf(contents: Contents, output: Output, max_shard_bytes: int) -> None:
                 "%s has no %s, which from_pretrained needs. Supply one with --config.",
                 *(contents.path, CONFIG),
             )
+    # Readers look for the weights or their index, so those come last.
+    output.write_small({name: data for name, data in files.items() if name not in shards})
     output.write({path: _segments(shard) for path, shard in shards.items()})
     if len(shards) > 1:
         homes = {name: path for path, shard in shards.items() for name in shard}
         sizes = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
-        files["model.safetensors.index.json"] = to_json({"metadata": sizes, "weight_map": homes})
-    output.write_small({name: data for name, data in files.items() if name not in shards})
+        index = to_json({"metadata": sizes, "weight_map": homes})
+        output.write_small({"model.safetensors.index.json": index})
 
 
 def _cut(tensors: Tensors, max_shard_bytes: int) -> list[Tensors]:

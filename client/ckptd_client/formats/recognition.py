@@ -4,15 +4,14 @@ import logging
 import os
 import posixpath
 import re
-from pathlib import Path
 from typing import NamedTuple
 
-from ckptd.catalog.listing import Checkpoint, Entry, entries, find_again, inspect
+from ckptd.catalog.listing import Checkpoint, Entry, entries_at, find_again
 from ckptd.catalog.reader import Reader
 from ckptd.catalog.source import Source
 from ckptd.errors import CorruptError, NotFoundError
 from ckptd.format.names import is_name
-from ckptd.storage import Storage
+from ckptd.storage import Place, Storage, open_storage
 from ckptd_client.formats.dcp_files import METADATA, read_dcp
 from ckptd_client.formats.foreign import MODEL, Foreign
 from ckptd_client.formats.safetensors_files import (
@@ -43,7 +42,7 @@ MODEL_FOLDER = re.compile(r"additional_chat_templates|\d+_\w+")
 class Other(NamedTuple):
     """A checkpoint of another program: a file, or a folder with its weights in `inner`."""
 
-    path: Path
+    path: Place
     step: int
     inner: str | None
 
@@ -58,11 +57,11 @@ def find_all(path: str | os.PathLike[str], *, prefer_steps: bool = False) -> lis
     """
     if isinstance(path, Checkpoint) and path.id:
         return [find_again(path)]
-    storage = Storage(path)
+    storage = open_storage(path)
     root = storage.root
     if storage.is_file(""):
         return [Other(root, _number_in(root.stem) or _step_in(root.parent.name), None)]
-    if ours := [itself] if (itself := inspect(storage, "")) else entries(storage):
+    if ours := entries_at(storage):
         return list(ours)
     names = sorted(storage.names(""))
     steps = [
@@ -139,7 +138,7 @@ def _weights_in(storage: Storage, top: str) -> str | None:
 
 
 def _open_file(found: Other) -> Foreign:
-    source = Foreign(Storage(found.path.parent), found.path.name, found.step)
+    source = Foreign(open_storage(found.path.parent), found.path.name, found.step)
     if found.path.name in _MODEL_FILES:
         source.files = companions_in(source.storage, "")
     if found.path.suffix == ".distcp":
@@ -151,7 +150,7 @@ def _open_file(found: Other) -> Foreign:
 
 
 def _open_folder(found: Other, inner: str) -> Foreign:
-    source = Foreign(storage := Storage(found.path), "", found.step)
+    source = Foreign(storage := open_storage(found.path), "", found.step)
     names = sorted(storage.names(inner))
     for folder in (posixpath.join(inner, ".hf_metadata"), inner):
         source.files |= companions_in(storage, folder)

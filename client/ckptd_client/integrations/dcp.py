@@ -3,11 +3,9 @@
 from ckptd_client.integrations import dcp
 """
 
-import os
 import re
 from collections.abc import Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -22,11 +20,12 @@ from ckptd.catalog.listing import Checkpoint
 from ckptd.errors import CheckpointError
 from ckptd.format.checksums import digest
 from ckptd.format.names import BARE
+from ckptd.storage import Place, open_storage
 from ckptd_client.integrations.destinations import (
     AnyPath,
     Destinations,
-    absolute,
     await_saves,
+    place_of,
     step_in,
 )
 from ckptd_client.loading.load import load as load_any
@@ -62,7 +61,7 @@ class Writer:
         # For each kind of path, the items whose plain tensors every rank has.
         self._common: dict[str, set[str]] = {}
 
-    def save(self, state_dict: Mapping[str, Any], path: Path, step: int) -> Response:
+    def save(self, state_dict: Mapping[str, Any], path: Place, step: int) -> Response:
         state = _state_dicts(state_dict)
         if self.destinations.ranks.size > 1:
             common = self._common_items(state, re.sub(r"\d+", "", path.name))
@@ -103,7 +102,7 @@ def async_save(
     path = _path(checkpoint_id, storage_writer)
     if storage_writer and storage_writer.transforms.extensions:
         raise CheckpointError("ckptd cannot apply a storage_writer's extensions. Leave them out.")
-    if storage_writer and not storage_writer.overwrite and path.exists() and os.listdir(path):
+    if storage_writer and not storage_writer.overwrite and open_storage(path).names(""):
         raise CheckpointError(f"{path} exists, and the storage_writer has overwrite=False.")
     group = None if no_dist or not is_in_world() else process_group or dist.group.WORLD
     if group not in _writers:
@@ -191,7 +190,7 @@ def _check_stock(argument: str, value: object, *kinds: type) -> None:
         )
 
 
-def _path(checkpoint_id: AnyPath | None, storage: Any) -> Path:
+def _path(checkpoint_id: AnyPath | None, storage: Any) -> Place:
     if not (checkpoint_id or storage):
         raise CheckpointError("Pass checkpoint_id, the path of the checkpoint.")
-    return absolute(checkpoint_id or storage.path)
+    return place_of(checkpoint_id or storage.path)

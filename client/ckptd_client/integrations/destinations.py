@@ -12,8 +12,8 @@ from typing import Any
 
 from ckptd.catalog.listing import Checkpoint
 from ckptd.catalog.runs import sees_run
-from ckptd.errors import SaveError
-from ckptd.storage import Storage
+from ckptd.errors import CheckpointError, SaveError
+from ckptd.storage import Place, to_place
 from ckptd_client.client import Client
 from ckptd_client.integrations import places
 from ckptd_client.ranks import Ranks
@@ -36,7 +36,7 @@ _live: set["Destinations"] = set()
 class _Sibling(Client):
     """Shares its buffers with the Clients of other roots."""
 
-    def __init__(self, root: Path, stager: Stager | None, **options: Any) -> None:
+    def __init__(self, root: Place, stager: Stager | None, **options: Any) -> None:
         self.stager = stager
         self.names: set[str] = set()
         super().__init__(root, **options)
@@ -68,13 +68,13 @@ class Destinations:
         self.ranks = Ranks(options.get("group"), options.get("distributed", True))
         self._options = options
         self._arrangement = arrangement or Arrangement()
-        self._clients: dict[Path, _Sibling] = {}
+        self._clients: dict[Place, _Sibling] = {}
         self._retired: list[_Sibling] = []
         self._thread = futures.ThreadPoolExecutor(1, "ckptd-after-commit")
         self._last_task: futures.Future[None] | None = None
         # Saves whose ending nobody has been told of, and their paths.
-        self._saves: dict[Save, Path] = {}
-        self._removals: dict[Path, futures.Future[None]] = {}
+        self._saves: dict[Save, Place] = {}
+        self._removals: dict[Place, futures.Future[None]] = {}
         self._last_failed = False
         self._pid = os.getpid()
 
@@ -89,7 +89,7 @@ class Destinations:
         result: type[Save] = Save,
     ) -> Save:
         """Like `save_async`. The future resolves once the checkpoint is at `path`."""
-        path = absolute(path)
+        path = place_of(path)
         if (removal := self._removals.pop(path, None)) and not removal.cancel():
             futures.wait([removal])
         client = self._client_for(path)
@@ -121,7 +121,7 @@ class Destinations:
         self._removals = {p: task for p, task in self._removals.items() if not task.done()}
         self._removals[path] = self.after_commits(lambda: places.remove(path), f"remove {path}")
 
-    def in_flight(self) -> set[Path]:
+    def in_flight(self) -> set[Place]:
         return {path for save, path in self._saves.items() if not save.done()}
 
     def wait(self) -> None:
@@ -147,7 +147,7 @@ class Destinations:
                     stack.callback(client.close)
                 self.wait()
 
-    def _client_for(self, path: Path) -> _Sibling:
+    def _client_for(self, path: Place) -> _Sibling:
         """Every rank takes the same decisions here, since making a Client is a collective."""
         client = self._clients.pop(path.parent, None)
         # A path that comes again may be in a new folder, the old one having been renamed.
@@ -176,14 +176,15 @@ class Destinations:
         self._last_task = self._thread.submit(lambda: None)  # This one is never cancelled.
         return future
 
-    def _finish(self, inner: Save, save: Save, path: Path) -> None:
+    def _finish(self, inner: Save, save: Save, path: Place) -> None:
         try:
             checkpoint = inner.result()
-            if checkpoint.path != path:
+            if isinstance(path, Path) and checkpoint.path != path:
                 checkpoint = self._take_place(checkpoint, path)
         except Exception as error:
             self._last_failed = True
-            places.release(path)
+            if isinstance(path, Path):
+                places.release(path)
             save.set_exception(error)
         else:
             self._last_failed = False
@@ -205,11 +206,21 @@ class Destinations:
                 raise error
 
 
+def place_of(path: AnyPath) -> Place:
+    place = to_place(path)
+    return Path(os.path.normpath(place)) if isinstance(place, Path) else place
+
+
 def absolute(path: AnyPath) -> Path:
-    return Path(os.path.normpath(Storage(path).root))
+    if not isinstance(place := place_of(path), Path):
+        raise CheckpointError(
+            f"This framework looks for its checkpoints by name, and in a bucket they have other "
+            f"names. Give it a folder in place of {place}."
+        )
+    return place
 
 
-def step_in(path: Path) -> int:
+def step_in(path: Place) -> int:
     """For frameworks that give only a path: the last number near its end."""
     numbers = re.findall(r"(?<!\d)\d{1,18}(?!\d)", "/".join(path.parts[-3:]))
     return int(numbers[-1]) if numbers else 0

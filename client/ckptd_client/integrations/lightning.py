@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from ckptd.catalog.recovery import recover
 from ckptd.errors import NotFoundError
-from ckptd.storage import Storage
+from ckptd.storage import open_storage
 from ckptd_client.formats.recognition import open_latest
 from ckptd_client.integrations import places
 from ckptd_client.integrations.destinations import AnyPath, Destinations, absolute, await_saves
@@ -155,7 +155,7 @@ def _is_ours(path: AnyPath) -> bool:
     path = absolute(path)
     if path.is_dir() and not any(path.iterdir()):
         with suppress(OSError):
-            recover(Storage(path.resolve().parent), _DEADLINE_SECONDS)
+            recover(open_storage(path.resolve().parent), _DEADLINE_SECONDS)
         if not places.is_ours(path):
             raise NotFoundError(
                 f"The save to {path} never finished. Remove it, and load an earlier one: "

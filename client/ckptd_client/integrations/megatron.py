@@ -19,8 +19,8 @@ from ckptd_client.integrations import places
 from ckptd_client.integrations.destinations import (
     AnyPath,
     Destinations,
-    absolute,
     await_saves,
+    place_of,
     step_in,
 )
 from ckptd_client.integrations.portable import from_plain, to_plain
@@ -62,7 +62,7 @@ def save(
         _destinations[world] = Destinations({})
     if _destinations[world].ranks.rank == 0:
         state[_COMMON] = to_plain(common, _COMMON)
-    path = absolute(checkpoint_dir)
+    path = place_of(checkpoint_dir)
     step = common["iteration"] if type(common.get("iteration")) is int else step_in(path)
     saving: Save = _destinations[world].save(path, step, state)
     if async_sharded_save:
@@ -80,7 +80,7 @@ def load(
 ) -> Any:
     """`strict` is a value of `dist_ckpt_load_strictness`. Stock checkpoints go to stock code."""
     await_saves()
-    if not places.is_ours(absolute(checkpoint_dir)):
+    if not places.is_ours(place_of(checkpoint_dir)):
         return stock.load(sharded_state_dict, str(checkpoint_dir), strict=strict, **unused)
     _check_unused(unused, "validate_access_integrity")
     mode = getattr(strict, "value", strict)
@@ -122,7 +122,7 @@ def load(
 
 def load_common_state_dict(checkpoint_dir: AnyPath) -> dict[str, Any]:
     await_saves()
-    if not places.is_ours(absolute(checkpoint_dir)):
+    if not places.is_ours(place_of(checkpoint_dir)):
         return dict(stock.load_common_state_dict(str(checkpoint_dir)))
     return dict(from_plain(read(checkpoint_dir, rank=0, items=[_COMMON])[_COMMON]))
 

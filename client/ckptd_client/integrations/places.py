@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ckptd.catalog import pruning
-from ckptd.catalog.listing import Checkpoint, inspect
-from ckptd.storage import Storage
+from ckptd.catalog.listing import Checkpoint, entries_at, inspect
+from ckptd.storage import Place, open_storage
 
 # What stock saving would have written anew, and would now be taken for part of the checkpoint.
 _SUPERSEDED = re.compile(
@@ -19,14 +19,17 @@ _SUPERSEDED = re.compile(
 _TAKING_SECONDS = 60.0
 
 
-def is_ours(path: Path) -> bool:
-    return inspect(Storage(path), "") is not None
+def is_ours(path: Place) -> bool:
+    storage = open_storage(path)
+    if storage.is_bucket and not storage.names(""):
+        return bool(entries_at(storage))
+    return inspect(storage, "") is not None
 
 
 def reserve(path: Path) -> None:
     """Make the path exist at once. A checkpoint is published over an empty folder."""
     if not (path.is_symlink() or path.exists()):
-        Storage(path).make_folder("")
+        open_storage(path).make_folder("")
 
 
 def release(path: Path) -> None:
@@ -39,7 +42,7 @@ def take(checkpoint: Checkpoint, path: Path) -> Checkpoint:
 
     A file there is replaced. Of a folder, what the checkpoint does not supersede moves in with it.
     """
-    storage, aside = Storage(path.parent), checkpoint.path.name
+    storage, aside = open_storage(path.parent), checkpoint.path.name
     if not ((entry := inspect(storage, aside)) and entry.id == checkpoint.id):
         return replace(checkpoint, path=path)  # A later save of that path has replaced it.
     if path.is_symlink() or storage.is_file(path.name):
@@ -70,7 +73,7 @@ def await_taking(checkpoint: Checkpoint, path: Path) -> Checkpoint:
 
 def remove(path: Path) -> None:
     """Delete a checkpoint of ours unless it is pinned, or else what stock saving left there."""
-    storage = Storage(path.parent)
+    storage = open_storage(path.parent)
     if (entry := inspect(storage, path.name)) and entry.id:
         pruning.remove(storage, path.name, entry.id)
     else:
@@ -78,5 +81,5 @@ def remove(path: Path) -> None:
 
 
 def _is_at(checkpoint: Checkpoint, path: Path) -> bool:
-    entry = inspect(Storage(path), "")
+    entry = inspect(open_storage(path), "")
     return entry is not None and entry.id == checkpoint.id

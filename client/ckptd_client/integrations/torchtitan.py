@@ -13,7 +13,7 @@ from torchtitan.components.checkpointer import CheckpointManager
 from ckptd.catalog.commit import PRIVATE
 from ckptd.catalog.pruning import is_pinned
 from ckptd.catalog.recovery import recover
-from ckptd.storage import Storage
+from ckptd.storage import open_storage
 from ckptd_client.integrations import dcp, places
 from ckptd_client.integrations.destinations import absolute
 
@@ -34,7 +34,7 @@ class CkptdCheckpointManager(CheckpointManager):  # type: ignore[misc]
         super().__init__(config, **kwargs)
 
     def load(self, step: int = -1) -> bool:
-        destinations, storage = self._writer.destinations, Storage(self.folder)
+        destinations, storage = self._writer.destinations, open_storage(self.folder)
         destinations.join()
         destinations.ranks.first(
             lambda: storage.names(PRIVATE) and recover(storage, _DEADLINE_SECONDS)
@@ -77,5 +77,5 @@ class CkptdCheckpointManager(CheckpointManager):  # type: ignore[misc]
         return is_ours or bool(super()._is_resumable_checkpoint(checkpoint_dir))
 
     def _is_purge_exempt(self, step: int) -> bool:
-        pinned = is_pinned(Storage(self._create_checkpoint_id(step)), "")
+        pinned = is_pinned(open_storage(self._create_checkpoint_id(step)), "")
         return pinned or bool(super()._is_purge_exempt(step))

@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -20,7 +19,7 @@ from transformers.trainer_utils import sort_checkpoints
 from ckptd.catalog.commit import PRIVATE
 from ckptd.catalog.recovery import recover
 from ckptd.errors import CheckpointError
-from ckptd.storage import Storage
+from ckptd.storage import open_storage
 from ckptd_client.formats.foreign import MODEL
 from ckptd_client.formats.recognition import open_latest
 from ckptd_client.integrations import places
@@ -55,7 +54,7 @@ class CkptdMixin:
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
-            storage = Storage(self.args.output_dir)
+            storage = open_storage(self.args.output_dir)
             Ranks().first(lambda: storage.names(PRIVATE) and recover(storage, _DEADLINE_SECONDS))
         self._pretrained = None
         try:
@@ -207,7 +206,7 @@ def _rotate(destinations: Destinations, path: str, best: str | None, limit: int)
     newest = absolute(path)
     found = map(absolute, sort_checkpoints(str(newest.parent), use_mtime=True))
     earlier = [each for each in found if re.fullmatch(r"checkpoint-\d+", each.name)]
-    exempt: set[Path] = {newest, *destinations.in_flight()}
+    exempt = {newest, *destinations.in_flight()}
     protected = {newest, absolute(best or path)}
     others = [each for each in earlier if each not in exempt | protected]
     for each in others[: max(len(others) + len(protected) - limit, 0)]:

@@ -3,17 +3,17 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from ckptd import launch, protocol
 from ckptd.errors import SaveError
 from ckptd.format.names import SaveId
+from ckptd.storage import Place
 
 _PATIENCE_SECONDS = 2.0
 
 
 def recall(
-    address: str | os.PathLike[str] | None, root: Path, save_id: SaveId
+    address: str | os.PathLike[str] | None, root: Place, save_id: SaveId
 ) -> Iterator[tuple[protocol.Kept, int]]:
     """Each descriptor is the caller's to close. Storage has it all too, so nothing is an error."""
     with (

@@ -17,13 +17,12 @@ from ckptd.catalog.source import Blocks, Located, Source, first_fault, runs
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Box, Shape, extent, row_major_strides, split
 from ckptd.format.image import ALIGNMENT, aligned
+from ckptd.threads import map_in_threads
 from ckptd_client.staging import cuda
 from ckptd_client.staging.buffer import Buffer
-from ckptd_client.staging.threads import map_in_threads
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.tensors import carrier, view_of
 
-_THREADS = 4
 _MOST_MEMORY_THREADS = 8
 _MANY_SLABS = 64
 _RUN_BYTES = 8 << 20
@@ -117,7 +116,7 @@ def run_fills(source: Source, fills: list[Fill], has_neighbours: bool) -> int:
 
     capacity = max((run.buffer_bytes for run in todo), default=0)
     try:
-        for _ in range(min(_THREADS, len(todo))):
+        for _ in range(min(source.read_threads, len(todo))):
             buffers.append(Buffer.allocate(capacity).made_ready(gpu, huge_pages=True))
         map_in_threads(fetch, todo, len(buffers))
     finally:

@@ -1,8 +1,7 @@
 """What a load found, on one rank and on all."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["missing", "unexpected", "mismatched", "cast", "note"]
 
@@ -12,7 +11,8 @@ class LoadReport:
     """The same on every rank. Keys are dotted."""
 
     step: int
-    path: Path
+    # As a Checkpoint's.
+    path: Any
     # Wanted, but not in the checkpoint.
     missing: list[str] = field(default_factory=list)
     # In an item that was loaded, but wanted by no rank.
@@ -22,7 +22,7 @@ class LoadReport:
     # Loaded, after conversion to the target's dtype.
     cast: list[str] = field(default_factory=list)
     # Later checkpoints that `resume` passed over because they are corrupt.
-    skipped: list[Path] = field(default_factory=list)
+    skipped: list[Any] = field(default_factory=list)
     # Over all ranks, what came from a dead trainer's memory and not from storage.
     bytes_from_memory: int = 0
 

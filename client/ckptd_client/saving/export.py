@@ -8,12 +8,11 @@ import threading
 from collections.abc import Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from ckptd.catalog import holds, pruning
 from ckptd.errors import CheckpointError, SaveError
 from ckptd.format.names import SaveId
-from ckptd.storage import Storage
+from ckptd.storage import Place, Storage, open_storage
 from ckptd_client.saving.save import Save
 
 _log = logging.getLogger("ckptd")
@@ -24,11 +23,11 @@ _PROGRAM = "import os; os.nice(19); from ckptd_client.conversion.exporter import
 class Exports:
     """They run one at a time, in the order of their saves."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Place) -> None:
         self._root = root
-        self._unreported: list[futures.Future[Path]] = []
+        self._unreported: list[futures.Future[Place]] = []
 
-    def begin(self, save: Save, save_id: SaveId, dest: Path, overwrite: bool) -> None:
+    def begin(self, save: Save, save_id: SaveId, dest: Place, overwrite: bool) -> None:
         earlier = self._unreported = [e for e in self._unreported if not e.done() or e.exception()]
         exported = save.exported = futures.Future()
         exported.set_running_or_notify_cancel()
@@ -36,7 +35,7 @@ class Exports:
 
         def run() -> None:
             try:
-                with holding(Storage(self._root), save_id):
+                with holding(open_storage(self._root), save_id):
                     futures.wait(earlier)
                     # Asking the Save itself would count as the user having seen its failure.
                     if futures.Future.exception(save):
@@ -64,7 +63,7 @@ class Exports:
             if not isinstance(error, _NoCommitError):
                 raise error
 
-    def _export(self, save: Save, save_id: SaveId, dest: Path, overwrite: bool) -> None:
+    def _export(self, save: Save, save_id: SaveId, dest: Place, overwrite: bool) -> None:
         result = subprocess.run(
             [sys.executable, "-P", "-c", _PROGRAM, self._root, str(save_id), dest, "1" * overwrite],
             stdin=subprocess.DEVNULL,

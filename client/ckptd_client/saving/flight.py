@@ -5,11 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
-from pathlib import Path
 
 from ckptd import protocol
 from ckptd.catalog.listing import Checkpoint
 from ckptd.errors import CheckpointError, SaveError, encodable
+from ckptd.storage import Place
 from ckptd_client.link.handover import Handover
 from ckptd_client.link.link import Link
 from ckptd_client.saving.save import Save
@@ -25,6 +25,8 @@ class EndedError(Exception):
 
 class Flight:
     def __init__(self, link: Link, rank: int, signals: HeldSignals, start: float) -> None:
+        # The checkpoint's, once the call has been checked.
+        self.name = ""
         self.start = start
         self.returned = threading.Event()
         self.id = link.next_id
@@ -39,7 +41,7 @@ class Flight:
     def hand_over(self, staged: Staged, release: Callable[[], None]) -> None:
         part, buffer = staged.part, staged.slot.buffer
         message = protocol.Part(
-            self.handover.counter, part.number, buffer.id, part.shard, staged.sums
+            self.handover.counter, part.number, buffer.id, part.shard, staged.sums, self.name
         )
         self._link.lend(self.handover, message, buffer.fd, release)
 
@@ -59,7 +61,7 @@ class Flight:
         nbytes: int,
         finish_staging: Callable[[], None],
         previous: Save | None,
-        root: Path,
+        root: Place,
         warn: Callable[[str], None],
     ) -> None:
         self.save = Save(seal.request.step, nbytes)
@@ -91,7 +93,7 @@ class Flight:
             self.save.staged_seconds = time.monotonic() - self.start
             self.save.staged.set_result(None)
 
-    def _resolve(self, root: Path, warn: Callable[[str], None]) -> None:
+    def _resolve(self, root: Place, warn: Callable[[str], None]) -> None:
         if isinstance(result := self.handover.result, protocol.Committed):
             for warning in result.warnings:
                 warn(warning)

@@ -3,27 +3,26 @@
 import logging
 import threading
 from concurrent import futures
-from pathlib import Path
 
 from ckptd.catalog.listing import entries
 from ckptd.catalog.pruning import is_pinned, remove
 from ckptd.errors import CheckpointError
 from ckptd.format.names import SaveId
-from ckptd.storage import Storage
+from ckptd.storage import Place, open_storage
 
 _log = logging.getLogger("ckptd")
 
 
 class Removal:
     def __init__(
-        self, root: Path, name: str, earlier: list[futures.Future[bool]], next_save: SaveId
+        self, root: Place, name: str, earlier: list[futures.Future[bool]], next_save: SaveId
     ) -> None:
         """Each of `earlier` says whether a save committed. None from `next_save` on is touched."""
         self.name = name
         self.done: futures.Future[bool] = futures.Future()
         # Set if a later save takes the name, and so moves the one that is meant aside.
         self.is_displaced = False
-        self._storage = Storage(root)
+        self._storage = open_storage(root)
         self._next_save = next_save
         threading.Thread(
             target=self._run, args=[earlier], name="ckptd-remove", daemon=False
@@ -45,7 +44,8 @@ class Removal:
         for entry in reversed(entries(self._storage)):
             folder, later = entry.path.name, self._next_save
             is_named = folder == self.name or (
-                self.is_displaced and folder == f"{self.name}.{entry.id}"
+                (self.is_displaced or self._storage.is_bucket)
+                and folder == f"{self.name}.{entry.id}"
             )
             if entry.id and is_named and not (entry.id.run == later.run and entry.id >= later):
                 remove(self._storage, folder, entry.id)

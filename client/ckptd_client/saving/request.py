@@ -4,7 +4,6 @@ import operator
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptd.errors import SaveError
@@ -18,7 +17,7 @@ from ckptd.format.names import (
     item_folder,
     step_name,
 )
-from ckptd.storage import Storage
+from ckptd.storage import Place, open_storage
 from ckptd_client.staging.plan import Plan
 
 # Values and files travel in one message, and are held in memory by the daemon.
@@ -39,12 +38,12 @@ class Call(NamedTuple):
     files_for_plan: Callable[[Plan], dict[str, bytes]] | None = None
 
 
-def export_destination(call: Call) -> Path | None:
+def export_destination(call: Call) -> Place | None:
     if call.export_hf is None:
         return None
     if not (isinstance(call.export_hf, str | os.PathLike) and os.fspath(call.export_hf)):
         raise SaveError(f"export_hf must be the path of a folder, not {call.export_hf!r:.60}.")
-    return Storage(call.export_hf).root
+    return open_storage(call.export_hf).root
 
 
 def make_request(call: Call) -> Request:

@@ -1,9 +1,9 @@
 """The future that `save_async` returns."""
 
 from concurrent.futures import Future
-from pathlib import Path
 
 from ckptd.catalog.listing import Checkpoint
+from ckptd.storage import Place
 
 
 class Save(Future[Checkpoint]):
@@ -23,7 +23,7 @@ class Save(Future[Checkpoint]):
         self.durable_seconds: float | None = None
         self.staged: Future[None] = Future()
         # With `export_hf`, on rank 0: resolves to the folder, once that is complete.
-        self.exported: Future[Path] | None = None
+        self.exported: Future[Place] | None = None
         # Whether the caller has been told how it ended.
         self.observed = False
         self.set_running_or_notify_cancel()

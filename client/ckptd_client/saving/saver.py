@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptd import protocol
 from ckptd.errors import SaveError
+from ckptd.storage import Place
 from ckptd_client.link.link import Link
 from ckptd_client.ranks import Ranks
 from ckptd_client.saving.export import Exports
@@ -52,7 +52,9 @@ class _Rehearsal(NamedTuple):
 
 
 class Saver:
-    def __init__(self, root: Path, ranks: Ranks, link: Link, stager: Stager, overlap: bool) -> None:
+    def __init__(
+        self, root: Place, ranks: Ranks, link: Link, stager: Stager, overlap: bool
+    ) -> None:
         self._root = root
         self._ranks = ranks
         self._link = link
@@ -84,7 +86,7 @@ class Saver:
             counter, has_more = flight.handover.counter, False
             try:
                 request, export_to = make_request(call), export_destination(call)
-                attachments = make_attachments(call.files)
+                flight.name, attachments = request.name, make_attachments(call.files)
                 flat = flatten(call.state, self._ranks, self._overlap)
                 if self._ranks.rank == 0:
                     attachments = companions(call.state) | attachments

@@ -13,8 +13,8 @@ from weakref import WeakSet
 import torch
 
 from ckptd.host import cpus_near
+from ckptd.threads import map_in_threads
 from ckptd_client.staging.cuda import Gpu
-from ckptd_client.staging.threads import map_in_threads
 
 # Python's mmap keeps a second descriptor, holds the GIL in madvise, and unmaps in forked children.
 _libc = ctypes.CDLL(None, use_errno=True)

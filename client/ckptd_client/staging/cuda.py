@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckptd_client.staging.threads import map_in_threads
+from ckptd.threads import map_in_threads
 
 _log = logging.getLogger("ckptd")
 _PORTABLE = 1

@@ -11,9 +11,9 @@ import os
 import torch
 
 from ckptd.format.checksums import BLOCK_BYTES, block_sums
+from ckptd.threads import map_in_threads
 from ckptd_client.staging.buffer import Buffer
 from ckptd_client.staging.plan import Part
-from ckptd_client.staging.threads import map_in_threads
 
 _FEW_CORES = 4
 _TASK_BYTES = 8 * BLOCK_BYTES

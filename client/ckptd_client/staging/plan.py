@@ -52,6 +52,8 @@ class _Lane(NamedTuple):
     deferred: bool
     # Stock readers take only one box of a tensor from each file.
     occurrence: int
+    # A file that does not change is not written again.
+    frozen: bool = False
 
 
 class Batch:
@@ -123,12 +125,12 @@ def make_plan(flat: Flat, rank: int, max_host_bytes: int, arrangement: Arrangeme
     occurrences: Counter[Key] = Counter()
     lanes: defaultdict[_Lane, list[_Segment]] = defaultdict(list)
     for number, box in work.writes:
-        key, dtype, _, device, _, deferred = flat.leaves[number]
+        key, dtype, _, device, _, deferred, frozen = flat.leaves[number]
         folder, name = naming.place(key)
         for cut in split(box, limit // dtype.itemsize):
             occurrence = occurrences[key]
             occurrences[key] += 1
-            lane = _Lane(folder, device, deferred, occurrence % _MAX_LANES)
+            lane = _Lane(folder, device, deferred, occurrence % _MAX_LANES, frozen)
             unique = name if occurrence < _MAX_LANES else naming.unused(folder, name)
             lanes[lane].append(_segment(flat.leaves, number, cut, unique))
     for number, box in work.samples:
@@ -175,7 +177,7 @@ class _Naming:
 
 
 def _segment(leaves: list[Leaf], number: int, box: Box, name: str) -> _Segment:
-    key, dtype, size, _, holding, _ = leaves[number]
+    key, dtype, size, _, holding, _, _ = leaves[number]
     if dtype_name(dtype) not in DTYPES:
         raise SaveError(f"Cannot save {dotted(key)}: {dtype} has no plain form. Convert it first.")
     offset = box.offset

@@ -27,9 +27,10 @@ class Holding(NamedTuple):
 
 COPY, OWN = Holding("copy"), Holding("own")
 
-# All that a plan depends on: key, dtype, local size, device, holding, and whether the copy may
-# wait for the next optimizer step. A bare tuple, since one is made for each tensor at each save.
-Leaf = tuple[Key, torch.dtype, torch.Size, torch.device, Holding, bool]
+# All that a plan depends on: key, dtype, local size, device, holding, whether the copy may wait for
+# the next optimizer step, and whether it is frozen. A bare tuple, since there is one for each
+# tensor at each save.
+Leaf = tuple[Key, torch.dtype, torch.Size, torch.device, Holding, bool, bool]
 
 
 class Leaves:
@@ -56,12 +57,13 @@ class Leaves:
         elif (first := self._first_at.setdefault(address, len(self.leaves))) != len(self.leaves):
             sharers = self._all_at.setdefault(address, [first])
             for number in sharers:
-                other, _, _, _, its_holding, _ = self.leaves[number]
+                other, _, _, _, its_holding, _, _ = self.leaves[number]
                 same_use = _item_of(other) == _item_of(key) and its_holding == holding
                 if same_use and same_view(self.tensors[number], tensor):
                     return [tree.TIE, other]
             sharers.append(len(self.leaves))
-        self.leaves.append((key, tensor.dtype, size, tensor.device, holding, deferred))
+        frozen = type(tensor) is not torch.Tensor and not tensor.requires_grad
+        self.leaves.append((key, tensor.dtype, size, tensor.device, holding, deferred, frozen))
         self.tensors.append(tensor)
         return _ON_GPU if tensor.is_cuda else _ON_HOST
 
@@ -77,10 +79,13 @@ class Leaves:
             return [tree.TIE, first]
         if is_dtensor(value):
             holding = self.replicated(local.replicas, COPY)
+        frozen = isinstance(value, torch.nn.Parameter) and not value.requires_grad
         for offset, piece in local.pieces:
             spread: Spread = "share" if holding.replicas else "shard"
             placed = Holding(spread, holding.replicas, local.shape, offset)
-            self.leaves.append((key, piece.dtype, piece.shape, piece.device, placed, deferred))
+            self.leaves.append(
+                (key, piece.dtype, piece.shape, piece.device, placed, deferred, frozen)
+            )
             self.tensors.append(piece)
         return _ON_GPU if any(piece.is_cuda for _, piece in local.pieces) else _ON_HOST
 
