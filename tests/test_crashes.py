@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -20,6 +20,18 @@ from ckptd.format.names import SaveId
 from ckptd.format.retention import Policy
 from ckptd.format.tally import Tally
 from ckptd.storage import PosixStorage
+from support.scenarios import (
+    FIRST,
+    NEXT_RUN,
+    SECOND,
+    SEEDS,
+    THIRD,
+    WAYS,
+    check_next_run,
+    check_recovery,
+    race,
+    recover,
+)
 from support.simulation import (
     Disk,
     Interleaving,
@@ -29,14 +41,6 @@ from support.simulation import (
     see_through,
     whole_saves,
 )
-
-FIRST, SECOND, THIRD, NEXT_RUN = SaveId(1, 0), SaveId(1, 1), SaveId(1, 2), SaveId(2, 0)
-WAYS = {
-    "kept": {},
-    "pruned": {"policy": Policy(keep_last=1)},
-    "displaced": {"name": "last"},
-    "overwritten": {"name": "last", "overwrite": True},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +52,6 @@ def no_patience(monkeypatch):
 def claimed(root):
     claim_run(PosixStorage(root))
     return root
-
-
-def recover(root):
-    return recovery.recover(PosixStorage(root), timeout=60)
 
 
 @pytest.mark.parametrize("aftermath", ["crash", "power_loss", "power_loss_with_names"])
@@ -82,35 +82,16 @@ def test_a_crash_at_any_step_tears_nothing_and_loses_nothing(root, tmp_path, way
 
     seen = set()
     for scene, last_acknowledged in scenes:
-        before = whole_saves(scene)
-        assert max(before) >= last_acknowledged
-        had_all_votes = len(SaveFolder(PosixStorage(scene), SECOND).voters()) == 2
-        recover(scene)
-        after = whole_saves(scene)
-        assert max(after) == (SECOND if had_all_votes else max(before))
-        assert len(set(after)) == len(after)
-        assert FIRST in after or way in ("pruned", "overwritten")
+        seen.add(check_recovery(scene, way, last_acknowledged))
         assert not list(scene.glob("*/.removed"))
-        assert isinstance(commit(scene, NEXT_RUN, **WAYS[way]), Published)
-        assert whole_saves(scene)[-1] == NEXT_RUN
-        seen.add((max(before), max(after)))
+        check_next_run(scene, way)
     assert len(scenes) > 40
     assert {(FIRST, FIRST), (SECOND, SECOND)} <= seen
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_daemons_a_recoverer_and_retention_may_race_in_any_order(tmp_path, monkeypatch, way):
-    options = dict(WAYS[way])
-    policy = options.pop("policy", None)
     endings = set()
-
-    def daemon(root, rank, leads):
-        found = []
-        for save_id in (SECOND, THIRD):
-            with suppress(FileNotFoundError):  # The folder went while it was being made.
-                hand_over(root, save_id, rank, **options)
-            found.append(isinstance(see_through(root, save_id, policy, leads), Published))
-        return found
 
     @contextmanager
     def around(name, arguments):
@@ -120,35 +101,10 @@ def test_daemons_a_recoverer_and_retention_may_race_in_any_order(tmp_path, monke
     interleaving = Interleaving(0)
     monkeypatch.setattr(os, "fsync", lambda _: None)
     intercept(monkeypatch, around)
-    for seed in range(int(os.environ.get("INTERLEAVINGS", "60"))):
-        claim_run(PosixStorage(root := tmp_path / str(seed)))
-        commit(root, FIRST, **options)
-        actors = {
-            "leader": partial(daemon, root, 0, True),
-            "follower": partial(daemon, root, 1, False),
-            "second hand-over": partial(daemon, root, 1, False),
-            "recoverer": lambda root=root: [recover(root) for _ in range(3)],
-            "lister": lambda root=root: [entries(PosixStorage(root)) for _ in range(8)],
-        }
-        if seed % 3 == 0:
-            actors["deadline"] = lambda root=root: [
-                *(entries(PosixStorage(root)) for _ in range(20)),
-                SaveFolder(PosixStorage(root), SECOND).abort("too late"),
-            ]
-        results = (interleaving := Interleaving(seed)).run(actors)
-
-        assert results["leader"] == results["follower"] == results["second hand-over"], seed
-        assert all(found and not any(e.damage for e in found) for found in results["lister"]), seed
-        committed = [
-            FIRST,
-            *(i for i, ok in zip((SECOND, THIRD), results["leader"], strict=True) if ok),
-        ]
-        assert committed == [FIRST, SECOND, THIRD] or "deadline" in actors, seed
-        recover(root)
-        expected = committed[-1:] if way in ("pruned", "overwritten") else committed
-        assert whole_saves(root) == expected, seed
-        assert "name" not in options or entries(PosixStorage(root))[-1].path.name == "last", seed
-        endings.add(len(committed))
+    for seed in SEEDS:
+        root, interleaving = tmp_path / str(seed), Interleaving(seed)
+        endings.add(len(race(root, way, interleaving)))
+        assert "name" not in WAYS[way] or entries(PosixStorage(root))[-1].path.name == "last", seed
         shutil.rmtree(root)
     assert endings == {2, 3}
 

@@ -22,7 +22,7 @@ from ckptd.format.image import lay_out
 from ckptd.format.index import Index, Piece, Request, Shard
 from ckptd.format.names import SaveId, shard_path
 from ckptd.format.retention import Policy
-from ckptd.storage import PosixStorage
+from ckptd.storage import open_storage
 
 RANKS = 2
 CALLS = ("mkdir", "rename", "link", "unlink", "rmdir", "pwritev", "ftruncate", "fsync", "listdir")
@@ -30,7 +30,7 @@ CALLS = ("mkdir", "rename", "link", "unlink", "rmdir", "pwritev", "ftruncate", "
 
 def hand_over(root, save_id, rank, name=None, overwrite=False):
     """What a daemon does for one rank, whose four bytes say which save and rank they are from."""
-    save = SaveFolder(PosixStorage(root), save_id)
+    save = SaveFolder(open_storage(root), save_id)
     step = 10 * save_id.run + save_id.counter
     name = name or f"step-{step}"
     if not save.begin(rank, 60, name):
@@ -52,7 +52,7 @@ def hand_over(root, save_id, rank, name=None, overwrite=False):
 def see_through(root, save_id, policy=None, leads=True):
     """Poll until the save ends. The clock races, so that a follower soon takes over."""
     ticks = iter(range(10_000))
-    save = SaveFolder(PosixStorage(root), save_id)
+    save = SaveFolder(open_storage(root), save_id)
     watch = Watch(save, RANKS, policy or Policy(), leads=leads, clock=lambda: next(ticks) / 2)
     while (ending := watch.poll()) is None:
         pass
@@ -67,7 +67,7 @@ def commit(root, save_id, policy=None, **options):
 
 def whole_saves(root):
     """The id of each checkpoint that is visible, having checked that every byte of it is right."""
-    found = entries(PosixStorage(root))
+    found = entries(open_storage(root))
     for entry in found:
         reader = Reader(entry)
         stored = reader.tensor(("w",))
@@ -155,9 +155,10 @@ class Disk:
 
 
 class Interleaving:
-    """Only one actor runs at a time, and at each system call the seed picks which goes on."""
+    """Only one actor runs at a time, and at each call to storage the seed picks which goes on."""
 
     def __init__(self, seed):
+        self.seed = seed
         self._random = random.Random(seed)
         # Long stretches of one actor find other faults than fine shuffles do.
         self._switching = self._random.choice([0.02, 0.1, 0.5])
