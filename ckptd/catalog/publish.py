@@ -87,6 +87,8 @@ def _publish_in_place(save: SaveFolder) -> None:
             namesakes
             and (holder := namesakes[-1]).id
             and holder.order < (ours.turn, save.id.counter)
+            # If ours has come and gone, it has displaced one already.
+            and storage.remains(folder, TOMBSTONE) is None
         ):
             save.note_displaced(holder.id)
     storage.create(f"{folder}/{MANIFEST}", data, via="")
