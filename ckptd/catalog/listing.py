@@ -82,11 +82,13 @@ def inspect(storage: Storage, folder: str) -> Entry | None:
 def entries(storage: Storage) -> list[Entry]:
     """The checkpoints under a root, oldest first."""
     names = _visible(storage)
+    removed: set[str] = set()
     while True:
         found = list(filter(None, storage.map(partial(_inspect_child, storage), list(names))))
+        has_news = storage.is_bucket and _has_news(storage, names, found, removed)
         # A checkpoint that was renamed as we looked must not be missed.
         names, before = _visible(storage), names
-        if names == before and not (storage.is_bucket and _has_news(storage, names, found)):
+        if names == before and not has_news:
             return sorted(found, key=_order)
 
 
@@ -159,10 +161,18 @@ def find_again(checkpoint: Checkpoint) -> Entry:
     )
 
 
-def _has_news(storage: Storage, names: set[str], found: list[Entry]) -> bool:
-    """Whether one was published as we looked, and so may have displaced one that we then missed."""
-    others = list(names - {entry.path.name for entry in found})
-    return any(storage.map(partial(_inspect_child, storage), others))
+def _has_news(storage: Storage, names: set[str], found: list[Entry], removed: set[str]) -> bool:
+    """Whether one was published as we looked, and so may have displaced one that we then missed.
+
+    It may itself have been removed since, so a removal is news until it is in `removed`.
+    """
+    others = list(names - removed - {entry.path.name for entry in found})
+    if any(storage.map(partial(_inspect_child, storage), others)):
+        return True
+    remains = storage.map(lambda name: storage.remains(name, TOMBSTONE), others)
+    gone = {name for name, record in zip(others, remains, strict=True) if record is not None}
+    removed |= gone
+    return bool(gone)
 
 
 def _visible(storage: Storage) -> set[str]:
