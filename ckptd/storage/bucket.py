@@ -30,6 +30,8 @@ _REQUEST_SECONDS = 120.0
 # obstore retries what it knows to be safe. Everything here is, so this covers the rest.
 _TRIES = 4
 _REFUSALS = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
+# Where in obstore's message the server's answer begins. A gateway's need not be XML.
+_ANSWER = re.compile(r"<|(?<=status code: \d{3})|(?<=error response)")
 # A folder's name is never used twice, so its removal can be recorded for good.
 _REMOVED = ".ckptd/removed"
 
@@ -262,7 +264,7 @@ class BucketStorage(Storage):
         text = str(error).partition("\n\nDebug source")[0]
         # Of a server's own answer only the code, since the rest may quote the request.
         code = re.search(r"<Code>(\w+)</Code>", text)
-        first = text.partition("<")[0].strip().split("\n")[0]
+        first = _ANSWER.split(text)[0].strip().split("\n")[0]
         return redacted(f"{first} {code[1] if code else ''}".strip(), self.settings)
 
 
