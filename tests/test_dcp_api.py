@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import shutil
 from concurrent.futures import Future
 
 import pytest
@@ -140,22 +141,42 @@ def test_each_save_may_have_a_new_parent_that_is_renamed_at_once(tmp_path, start
         assert read(tmp_path / f"run/step_{step}/policy/weights")["weights"]["w"].eq(step).all()
 
 
-def test_a_save_takes_the_place_of_what_is_there_and_keeps_other_files(tmp_path, shared_daemon):
+def test_saves_take_the_place_of_a_checkpoint_and_keep_other_files(tmp_path, shared_daemon):
     stock.save({"w": torch.zeros(1)}, checkpoint_id=(path := tmp_path / "last"))
-    (path / "notes.txt").write_text("mine")
-    dcp.save({"w": torch.ones(1)}, storage_writer=stock.FileSystemWriter(path))
-    assert sorted(p.name for p in path.iterdir()) == [
-        "manifest.json",
-        "notes.txt",
-        "ranks",
-        "tensors",
-    ]
-    (tmp_path / "file").write_text("old")
+    mine = ["scheduler.pt", "tensors/config.json"]
+    (path / "tensors").mkdir()
+    for name in mine:
+        (path / name).write_text("mine")
+    (tmp_path / "link").symlink_to(path)
+    for _ in range(2):
+        dcp.save({"w": torch.ones(1)}, storage_writer=stock.FileSystemWriter(tmp_path / "link"))
+        with shared_daemon.paused():
+            saves = [dcp.async_save({"n": n}, checkpoint_id=path) for n in range(3)]
+        assert {save.result().path for save in saves} == {path}
+    assert read(path) == {"n": 2}
+    files = {str(each.relative_to(path)) for each in path.rglob("*") if each.is_file()}
+    assert files == {"manifest.json", "ranks/00000.index", *mine}
+    assert sorted(each.name for each in tmp_path.iterdir()) == [".ckptd", "last", "link"]
+
+
+def test_a_path_that_is_more_than_a_checkpoints_is_refused(tmp_path, shared_daemon, monkeypatch):
+    dcp.save({"n": 1}, checkpoint_id=tmp_path / "run" / "first")
+    (tmp_path / "work").mkdir()
+    (tmp_path / "file").touch()
+    monkeypatch.chdir(tmp_path / "work")
     with shared_daemon.paused():
-        saves = [dcp.async_save({"n": n}, checkpoint_id=tmp_path / "file") for n in range(3)]
-    assert {save.result().path for save in saves} == {tmp_path / "file"}
-    assert read(tmp_path / "file") == {"n": 2}
-    assert sorted(p.name for p in tmp_path.iterdir()) == [".ckptd", "file", "last"]
+        dcp.async_save({"n": 2}, checkpoint_id=tmp_path / "run" / "next")
+        for name in ("run", "work", "file", "run/next/inner"):
+            with pytest.raises(SaveError, match=name):
+                dcp.async_save({"n": 3}, checkpoint_id=tmp_path / name)
+
+
+def test_a_parent_may_go_between_saves_and_no_key_goes_unreported(tmp_path):
+    for name in "ab":
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        dcp.save({"m": {"x": name}}, checkpoint_id=tmp_path / "run" / name)
+    with pytest.raises(MismatchError, match=r"m\.y"):
+        dcp.load({"m": {"x": 0, "y": 0}}, checkpoint_id=tmp_path / "run" / "b")
 
 
 def test_what_cannot_be_honoured_is_refused(tmp_path):

@@ -249,3 +249,13 @@ def test_the_place_of_a_save_that_never_finished_is_no_checkpoint(tmp_path):
     (tmp_path / "last.ckpt").mkdir()
     with pytest.raises(NotFoundError, match="never finished"):
         fit(trainer_for(tmp_path, True), ckpt_path="last")
+
+
+def test_the_tuners_hidden_files_and_a_save_after_the_fit_are_there_at_once(tmp_path):
+    trainer = trainer_for(tmp_path, True, epochs=1)
+    fit(trainer)
+    for name in (".temp.ckpt", "final.ckpt", "copy.ckpt"):
+        trainer.save_checkpoint(tmp_path / name)
+        assert (tmp_path / name).is_file() or (tmp_path / name / "manifest.json").exists()
+    trainer.strategy.remove_checkpoint(tmp_path / ".temp.ckpt")
+    assert not (tmp_path / ".temp.ckpt").exists()

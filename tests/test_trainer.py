@@ -146,10 +146,7 @@ def test_only_the_model_with_its_tokenizer_and_what_a_callback_adds(tmp_path, ca
 
     class Note(TrainerCallback):
         def on_save(self, args, state, control, **_):
-            (folder := Path(args.output_dir, f"checkpoint-{state.global_step}")).mkdir(
-                exist_ok=True
-            )
-            (folder / "note.txt").write_text("mine")
+            Path(args.output_dir, f"checkpoint-{state.global_step}/note.txt").write_text("mine")
 
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     trainer = make(
@@ -163,6 +160,7 @@ def test_only_the_model_with_its_tokenizer_and_what_a_callback_adds(tmp_path, ca
         assert json.loads((folder / "trainer_state.json").read_text())["global_step"] == step
         assert len(AutoTokenizer.from_pretrained(folder)) == 50257
         assert (folder / "note.txt").read_text() == "mine"
+    (tmp_path / "checkpoint-6").mkdir()  # As a crash during its save would leave it.
     make(CkptdTrainer, tmp_path, max_steps=5).train(resume_from_checkpoint=True)
     assert "the optimizer starts afresh" in caplog.text
 
@@ -175,5 +173,7 @@ def test_what_is_not_supported_is_refused(tmp_path):
 
     with pytest.raises(CheckpointError, match="does not support DeepSpeed"):
         make(type("Mixed", (CkptdMixin, OnDeepSpeed), {}), tmp_path)
+    with pytest.raises(TypeError, match="CkptdMixin first"):
+        type("Wrong", (Trainer, CkptdMixin), {})
     with pytest.raises(CheckpointError, match="all nodes share"):
         make(CkptdTrainer, tmp_path, save_on_each_node=True)

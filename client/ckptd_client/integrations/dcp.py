@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultSta
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, AsyncSaveResponse
 
 from ckptd.catalog.listing import Checkpoint
-from ckptd.errors import CheckpointError
+from ckptd.errors import CheckpointError, MismatchError
 from ckptd.format.checksums import digest
 from ckptd.format.names import BARE
 from ckptd.storage import Place, open_storage
@@ -28,6 +28,7 @@ from ckptd_client.integrations.destinations import (
     place_of,
     step_in,
 )
+from ckptd_client.integrations.places import Stock
 from ckptd_client.loading.load import load as load_any
 from ckptd_client.ranks import Group, is_in_world
 from ckptd_client.saving.save import Save
@@ -35,6 +36,8 @@ from ckptd_client.state.declarations import Replicated
 from ckptd_client.state.tensors import PLAIN
 
 __all__ = ["AsyncCheckpointerType", "Response", "async_save", "close", "load", "save"]
+
+STOCK = Stock(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
 
 
 class Response(Save, AsyncSaveResponse):
@@ -57,9 +60,9 @@ class Writer:
     """Saves as DCP does: stateful objects by their state dicts, and plain tensors once."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.destinations = Destinations(options)
-        # For each kind of path, the items whose plain tensors every rank has.
-        self._common: dict[str, set[str]] = {}
+        self.destinations = Destinations(options, STOCK)
+        # For each kind of path, the items whose plain tensors every rank has, with their digests.
+        self._common: dict[str, set[tuple[str, str]]] = {}
 
     def save(self, state_dict: Mapping[str, Any], path: Place, step: int) -> Response:
         state = _state_dicts(state_dict)
@@ -69,15 +72,15 @@ class Writer:
         return cast(Response, self.destinations.save(path, step, state, result=Response))
 
     def _common_items(self, state: dict[str, Any], kind: str) -> set[str]:
-        """Asked once. Pipeline stages have different tensors, and each then writes its own."""
+        """Asked once. A rank writes its own of any other item, or of one changed since."""
+        listings: dict[str, list[object]] = {}
+        for name, value in state.items():
+            found = [(key, t.dtype, t.shape) for key, t in _leaves(value, name) if type(t) in PLAIN]
+            listings.setdefault(_item(name, value), []).extend(found)
+        mine = {(n, digest(repr(sorted(map(repr, x))).encode())) for n, x in listings.items()}
         if kind not in self._common:
-            listings: dict[str, list[object]] = {}
-            for name, value in state.items():
-                listings.setdefault(_item(name, value), []).extend(_plain_tensors(value, name))
-            mine = {(n, digest(repr(sorted(map(repr, x))).encode())) for n, x in listings.items()}
-            everyone = self.destinations.ranks.each(lambda: mine)
-            self._common[kind] = {item for item, _ in set.intersection(*everyone)}
-        return self._common[kind]
+            self._common[kind] = set.intersection(*self.destinations.ranks.each(lambda: mine))
+        return {item for item, _ in mine & self._common[kind]}
 
 
 _writers: dict[Group, Writer] = {}
@@ -137,14 +140,23 @@ def load(
     readers = FileSystemReader, HuggingFaceStorageReader
     _check_stock("storage_reader", storage_reader, *readers)
     state = _state_dicts(state_dict)
+    wanted, is_partial = (
+        {key for key, _ in _leaves(state, "")},
+        planner and planner.allow_partial_load,
+    )
     await_saves()
     load_any(
         _path(checkpoint_id, storage_reader),
         state,
-        strict="ignore_all" if planner and planner.allow_partial_load else "raise_unexpected",
+        strict="ignore_all" if is_partial else "raise_unexpected",
         group=process_group,
         distributed=not no_dist,
     )
+    # A container of plain values comes back as it was saved, which may be with less than is wanted.
+    found = {key for key, _ in _leaves(state, "")}
+    lost = [key[1:] for key in sorted(wanted - found) if not any(f.startswith(key) for f in found)]
+    if lost and not is_partial:
+        raise MismatchError(f"This rank did not save {lost[0]}. The rest has been loaded.")
     for name in sorted(state_dict):
         if _is_stateful(state_dict[name]):
             state_dict[name].load_state_dict(state[name])
@@ -174,11 +186,14 @@ def _item(name: str, value: Any) -> str:
     return BARE if isinstance(value, torch.Tensor) else name
 
 
-def _plain_tensors(value: Any, key: object) -> list[object]:
-    if isinstance(value, Mapping | list | tuple):
-        children = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return [each for name, child in children for each in _plain_tensors(child, (key, name))]
-    return [(key, value.dtype, value.shape)] if type(value) in PLAIN else []
+def _leaves(value: Any, key: str) -> list[tuple[str, Any]]:
+    is_nested = isinstance(value, list) and any(
+        isinstance(v, Mapping | torch.Tensor) for v in value
+    )
+    if not (is_nested or isinstance(value, Mapping)):
+        return [(key, value)]
+    children = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return [each for name, child in children for each in _leaves(child, f"{key}.{name}")]
 
 
 def _check_stock(argument: str, value: object, *kinds: type) -> None:

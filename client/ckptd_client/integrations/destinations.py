@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +51,10 @@ class _Sibling(Client):
         self._check_open()
         return self._saver.save(call)
 
-    def is_still_there(self) -> bool:
-        return self.ranks.first(lambda: sees_run(self._storage, self._run))
+    def is_still_there(self, together: bool) -> bool:
+        """`together` is for when one rank may be renaming the root just now."""
+        look = partial(sees_run, self._storage, self._run)
+        return self._storage.is_bucket or (self.ranks.first(look) if together else look())
 
     def is_stuck(self) -> bool:
         return self._link.is_stuck()
@@ -59,14 +63,19 @@ class _Sibling(Client):
 class Destinations:
     """Make the same saves on every rank. A save replaces what is at its path."""
 
-    def __init__(self, options: Mapping[str, Any], arrangement: Arrangement | None = None) -> None:
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        stock: places.Stock,
+        arrangement: Arrangement | None = None,
+    ) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
             raise ValueError(
                 f"An integration cannot take the option {unknown[0]!r}, only "
                 f"{', '.join(_OPTIONS)}. The framework's own settings say what to keep."
             )
         self.ranks = Ranks(options.get("group"), options.get("distributed", True))
-        self._options = options
+        self._options, self._stock = options, stock
         self._arrangement = arrangement or Arrangement()
         self._clients: dict[Place, _Sibling] = {}
         self._retired: list[_Sibling] = []
@@ -89,11 +98,19 @@ class Destinations:
         result: type[Save] = Save,
     ) -> Save:
         """Like `save_async`. The future resolves once the checkpoint is at `path`."""
-        path = place_of(path)
+        path = absolute(path) if self._stock.is_file else place_of(path)
+        if isinstance(path, Path):
+            places.check(path, self._stock)
+            if outer := self.in_flight().intersection(path.parents):
+                raise SaveError(f"{path} is inside the checkpoint {outer.pop()}. Save beside it.")
         if (removal := self._removals.pop(path, None)) and not removal.cancel():
             futures.wait([removal])
         client = self._client_for(path)
-        inner = client.save(Call(step, state, None, files, path.name, True, None, files_for_plan))
+        # In a folder, what it displaces may hold files to be kept, so that goes afterwards.
+        overwrite = not isinstance(path, Path)
+        inner = client.save(
+            Call(step, state, None, files, path.name, overwrite, None, files_for_plan)
+        )
         inner.observed = True  # Through the future that stands for it.
         save = result(step, inner.nbytes)
         save.staged, save.blocked_seconds = inner.staged, inner.blocked_seconds
@@ -150,8 +167,8 @@ class Destinations:
     def _client_for(self, path: Place) -> _Sibling:
         """Every rank takes the same decisions here, since making a Client is a collective."""
         client = self._clients.pop(path.parent, None)
-        # A path that comes again may be in a new folder, the old one having been renamed.
-        if client and path.name in client.names and not client.is_still_there():
+        # The folder may be a new one, the old having been renamed.
+        if client and not client.is_still_there(together=path.name in client.names):
             self._retired.append(client)
             client = None
         if client is None:
@@ -179,7 +196,7 @@ class Destinations:
     def _finish(self, inner: Save, save: Save, path: Place) -> None:
         try:
             checkpoint = inner.result()
-            if isinstance(path, Path) and checkpoint.path != path:
+            if isinstance(path, Path):
                 checkpoint = self._take_place(checkpoint, path)
         except Exception as error:
             self._last_failed = True
@@ -193,11 +210,20 @@ class Destinations:
 
     def _take_place(self, checkpoint: Checkpoint, path: Path) -> Checkpoint:
         try:
-            return (places.take if self.ranks.rank == 0 else places.await_taking)(checkpoint, path)
-        except OSError as error:
-            failure = SaveError(f"{path} is taken, so the save is at {checkpoint.path}: {error}")
-            _log.error("%s", failure)
-            raise failure from error
+            if self.ranks.rank == 0:
+                places.take(checkpoint, path, self._stock)
+            else:
+                places.await_taking(checkpoint, path)
+        except (OSError, CheckpointError) as error:
+            if checkpoint.path == path:
+                _log.warning("What was at %s is kept beside it: %s", path, error)
+            else:
+                failure = SaveError(
+                    f"{path} is taken, so the save is at {checkpoint.path}: {error}"
+                )
+                _log.error("%s", failure)
+                raise failure from error
+        return replace(checkpoint, path=path)
 
     def _raise_unobserved(self, ended: list[Save]) -> None:
         self._saves = {save: path for save, path in self._saves.items() if save not in ended}
@@ -207,17 +233,17 @@ class Destinations:
 
 
 def place_of(path: AnyPath) -> Place:
-    place = to_place(path)
-    return Path(os.path.normpath(place)) if isinstance(place, Path) else place
+    return to_place(path).resolve()
 
 
 def absolute(path: AnyPath) -> Path:
-    if not isinstance(place := place_of(path), Path):
+    """The path itself is not followed, if it is a link."""
+    if not isinstance(place := to_place(path), Path):
         raise CheckpointError(
             f"This framework looks for its checkpoints by name, and in a bucket they have other "
             f"names. Give it a folder in place of {place}."
         )
-    return place
+    return place.resolve() if place.name == ".." else place.parent.resolve() / place.name
 
 
 def step_in(path: Place) -> int:

@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from ckptd.catalog.recovery import recover
-from ckptd.errors import NotFoundError
+from ckptd.errors import NotFoundError, SaveError
 from ckptd.storage import open_storage
 from ckptd_client.formats.recognition import open_latest
 from ckptd_client.integrations import places
@@ -29,6 +29,7 @@ M = TypeVar("M")
 _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
 # Each optimizer is an item of its own, so that the weights load without any.
 _OPTIMIZER = "optimizer_"
+_STOCK = places.Stock(r"\.metadata|__\d+_\d+\.distcp|meta\.pt", is_file=True)
 _DEADLINE_SECONDS = 600.0
 
 
@@ -43,14 +44,16 @@ class CkptdCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         # Lightning calls a plugin on rank 0 alone.
         self._options = {"distributed": False, **options}
         self._destinations: Destinations | None = None
-        Destinations({**self._options, "distributed": False})  # Checks them.
+        # The step that the trainer stands at while it is not fitting, or None until that is known.
+        self._idle_step: int | None = 0
+        Destinations({**self._options, "distributed": False}, _STOCK)  # Checks them.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_destinations": None}
 
     @property
     def destinations(self) -> Destinations:
-        self._destinations = self._destinations or Destinations(self._options)
+        self._destinations = self._destinations or Destinations(self._options, _STOCK)
         return self._destinations
 
     def save_checkpoint(
@@ -59,6 +62,11 @@ class CkptdCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         if storage_options is not None:
             raise TypeError("ckptd takes no storage_options. Leave them out.")
         path, is_first = absolute(path), self.destinations.ranks.rank == 0
+        if _is_temporary(path):
+            super().save_checkpoint(checkpoint, path)
+            return
+        step = checkpoint.get("global_step", 0)
+        self._idle_step = step if self._idle_step is None else self._idle_step
         state = {f"{_OPTIMIZER}{n}": each for n, each in enumerate(checkpoint.get(_OPTIMIZERS, ()))}
         for name, value in checkpoint.items():
             if name == _WEIGHTS:
@@ -69,11 +77,12 @@ class CkptdCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         if is_first:
             places.reserve(path)
         try:
-            save = self.destinations.save(path, checkpoint.get("global_step", 0), state)
+            save = self.destinations.save(path, step, state)
         except BaseException:
             places.release(path)
             raise
-        if path.name.startswith("hpc_ckpt_"):  # Slurm is about to be told to end this job.
+        # With no training to go on with, or with Slurm about to be told to end this job.
+        if step == self._idle_step or path.name.startswith("hpc_ckpt_"):
             save.result()
 
     def load_checkpoint(
@@ -86,14 +95,17 @@ class CkptdCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         return _read(path, weights_only, leaving_out=())
 
     def remove_checkpoint(self, path: AnyPath) -> None:
-        self.destinations.remove(path)
+        if _is_temporary(path):
+            super().remove_checkpoint(path)
+        else:
+            self.destinations.remove(path)
 
     def wait(self) -> None:
         """Wait for every save so far, and raise any failure."""
         self.destinations.wait()
 
     def teardown(self) -> None:
-        destinations, self._destinations = self._destinations, None
+        destinations, self._destinations, self._idle_step = self._destinations, None, None
         if destinations:
             destinations.close()
 
@@ -121,7 +133,10 @@ class CkptdModelParallelStrategy(ModelParallelStrategy):  # type: ignore[misc]
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: AnyPath, storage_options: Any = None
     ) -> None:
-        self.checkpoint_io.save_checkpoint(checkpoint, self.broadcast(filepath), storage_options)
+        path = absolute(self.broadcast(filepath))
+        if _is_temporary(path):
+            raise SaveError(f"A sharded checkpoint cannot be hidden, as {path} is. Drop the dot.")
+        self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options)
 
     def load_checkpoint(
         self, checkpoint_path: AnyPath, weights_only: bool | None = None
@@ -147,6 +162,11 @@ def load_from_checkpoint(kind: type[M], path: AnyPath, **options: Any) -> M:
         options["weights_only"] = False  # It is our own pickle, of values that are in memory.
     made: M = stock.load_from_checkpoint(source, **options)
     return made
+
+
+def _is_temporary(path: AnyPath) -> bool:
+    """Launchers and tuners pass state through hidden files, and read them back at once."""
+    return absolute(path).name.startswith(".")
 
 
 def _is_ours(path: AnyPath) -> bool:

@@ -32,24 +32,31 @@ from ckptd_client.state.declarations import Replicated, Sharded
 from ckptd_client.state.tensors import view_of
 
 _TENSORS, _OBJECTS, _COMMON = "sharded", "objects", "common"
+_STOCK = places.Stock(r"\.metadata|__\d+_\d+\.distcp|common\.pt|metadata\.json")
 _destinations: dict[Group, Destinations] = {}
 
 
 def save(
     sharded_state_dict: dict[str, Any],
     checkpoint_dir: AnyPath,
+    sharded_strategy: Any = None,
     *,
+    validate_access_integrity: bool = True,
     async_sharded_save: bool = False,
     content_metadata: dict[str, Any] | None = None,
     **unused: Any,
 ) -> Save | None:
     """With `async_sharded_save`, returns a future. It needs no scheduling and no finalizing."""
-    _check_unused(unused, "validate_access_integrity", "preprocess_common_before_consistancy_check")
+    check_common = unused.pop("preprocess_common_before_consistancy_check", None)
+    _check_unused({**unused, "sharded_strategy": sharded_strategy})
+    world = dist.group.WORLD if is_in_world() else None
+    # Megatron's own check gathers every rank's keys, so it is for the first save alone.
+    validate = validate_access_integrity and world is not None and world not in _destinations
     copy, _ = dict_utils.extract_matching_values(sharded_state_dict, lambda _: True)
     if content_metadata is not None:
         copy["content_metadata"] = content_metadata
     utils.force_all_tensors_to_non_fp8(copy)
-    sharded, common = state_dict_utils.save_preprocess(copy, validate_access_integrity=False)
+    sharded, common = state_dict_utils.save_preprocess(copy, validate, check_common)
     mine = [each for each in _shards(sharded) if mapping.is_main_replica(each.replica_id)]
     state: dict[str, Any] = {
         _TENSORS: _by_key([each for each in mine if _is_tensor(each)]),
@@ -57,9 +64,8 @@ def save(
             each.unique_key: to_plain(each.data, each.key) for each in mine if not _is_tensor(each)
         },
     }
-    world = dist.group.WORLD if is_in_world() else None
     if world not in _destinations:
-        _destinations[world] = Destinations({})
+        _destinations[world] = Destinations({}, _STOCK)
     if _destinations[world].ranks.rank == 0:
         state[_COMMON] = to_plain(common, _COMMON)
     path = place_of(checkpoint_dir)
@@ -74,6 +80,7 @@ def save(
 def load(
     sharded_state_dict: dict[str, Any],
     checkpoint_dir: AnyPath,
+    sharded_strategy: Any = None,
     *,
     strict: Any = "assume_ok_unexpected",
     **unused: Any,
@@ -81,8 +88,10 @@ def load(
     """`strict` is a value of `dist_ckpt_load_strictness`. Stock checkpoints go to stock code."""
     await_saves()
     if not places.is_ours(place_of(checkpoint_dir)):
-        return stock.load(sharded_state_dict, str(checkpoint_dir), strict=strict, **unused)
-    _check_unused(unused, "validate_access_integrity")
+        return stock.load(
+            sharded_state_dict, str(checkpoint_dir), sharded_strategy, strict=strict, **unused
+        )
+    _check_unused({**unused, "sharded_strategy": sharded_strategy}, "validate_access_integrity")
     mode = getattr(strict, "value", strict)
     utils.force_all_tensors_to_non_fp8(sharded_state_dict)
     wanted, kept, factories = state_dict_utils.load_preprocess(sharded_state_dict)
@@ -115,7 +124,7 @@ def load(
     )
     result = mapping.apply_factory_merges(result, factories)
     # Megatron calls missing what the model lacks, and unexpected what the checkpoint does.
-    if mode.startswith("return"):
+    if str(mode).startswith("return"):
         return result, unwanted if mode == "return_all" else set(), absent
     return result
 
@@ -125,6 +134,24 @@ def load_common_state_dict(checkpoint_dir: AnyPath) -> dict[str, Any]:
     if not places.is_ours(place_of(checkpoint_dir)):
         return dict(stock.load_common_state_dict(str(checkpoint_dir)))
     return dict(from_plain(read(checkpoint_dir, rank=0, items=[_COMMON])[_COMMON]))
+
+
+def load_content_metadata(
+    checkpoint_dir: AnyPath | None = None, *, preloaded_state_dict: Any = None
+) -> Any:
+    common = preloaded_state_dict or load_common_state_dict(checkpoint_dir or "")
+    return common.get("content_metadata")
+
+
+def check_is_distributed_checkpoint(checkpoint_dir: AnyPath) -> bool:
+    await_saves()
+    is_ours = places.is_ours(place_of(checkpoint_dir))
+    return is_ours or bool(stock.check_is_distributed_checkpoint(checkpoint_dir))
+
+
+def __getattr__(name: str) -> Any:
+    """The rest of Megatron's module, such as ShardedTensor."""
+    return getattr(stock, name)
 
 
 def _shards(state: Any) -> Iterator[Any]:
@@ -176,7 +203,7 @@ def _clipped(tensor: Sharded, key: str, source: Source, padding: list[torch.Tens
 
 
 def _check_unused(arguments: dict[str, Any], *harmless: str) -> None:
-    """The commit itself checks what those ask for. Strategies choose a format that is not ours."""
+    """Strategies choose a format that is not ours."""
     for name, value in arguments.items():
         if value is not None and name not in harmless:
             raise CheckpointError(f"ckptd cannot honour {name}. Leave it out.")

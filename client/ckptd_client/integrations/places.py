@@ -1,22 +1,33 @@
-"""The paths that frameworks save to may hold what their own saving left there."""
+"""The paths that frameworks save to may hold something already. Stock saving writes into a folder
+and leaves the rest of it alone, so whatever a new checkpoint does not supersede moves in with it.
+"""
 
+import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptd.catalog import pruning
-from ckptd.catalog.listing import Checkpoint, entries_at, inspect
+from ckptd.catalog.commit import PRIVATE
+from ckptd.catalog.listing import Checkpoint, Entry, entries_at, find_again, inspect
+from ckptd.catalog.reader import Reader
+from ckptd.errors import SaveError
+from ckptd.format.names import MANIFEST, RANKS, is_shard_path
 from ckptd.storage import Place, open_storage
 
-# What stock saving would have written anew, and would now be taken for part of the checkpoint.
-_SUPERSEDED = re.compile(
-    r"(__\d+)?\.metadata|__\d+_\d+\.distcp|(adapter_|pytorch_)?model.*\.(safetensors|bin)"
-    r"|(optimizer|scheduler|scaler|meta|common)\.pt|rng_state(_\d+)?\.pth|training_args\.bin"
-    r"|model\.safetensors\.index\.json|metadata\.json"
-)
 _TAKING_SECONDS = 60.0
+
+
+class Stock(NamedTuple):
+    """What a framework's own saving writes, and so what one of ours may delete."""
+
+    # A pattern for the files in its folder.
+    files: str
+    # Whether it writes a single file, or a link, at the path itself.
+    is_file: bool = False
 
 
 def is_ours(path: Place) -> bool:
@@ -24,6 +35,17 @@ def is_ours(path: Place) -> bool:
     if storage.is_bucket and not storage.names(""):
         return bool(entries_at(storage))
     return inspect(storage, "") is not None
+
+
+def check(path: Path, stock: Stock) -> None:
+    """Raise unless a checkpoint can take this path."""
+    if (path / PRIVATE).exists() or Path.cwd().is_relative_to(path):
+        raise SaveError(
+            f"{path} holds other checkpoints or the working directory, and a save replaces its "
+            "folder. Save to a folder inside it."
+        )
+    if not stock.is_file and (path.is_file() or path.is_symlink()):
+        raise SaveError(f"{path} is a file or a link. Remove it, or save to another path.")
 
 
 def reserve(path: Path) -> None:
@@ -37,38 +59,41 @@ def release(path: Path) -> None:
         path.rmdir()
 
 
-def take(checkpoint: Checkpoint, path: Path) -> Checkpoint:
-    """Move a checkpoint that was published beside its path, because that was taken.
+def take(checkpoint: Checkpoint, path: Path, stock: Stock) -> None:
+    """After a commit: finish replacing what was at the path.
 
-    A file there is replaced. Of a folder, what the checkpoint does not supersede moves in with it.
+    A checkpoint of ours has been moved aside by now. Anything else has kept the name.
     """
-    storage, aside = open_storage(path.parent), checkpoint.path.name
-    if not ((entry := inspect(storage, aside)) and entry.id == checkpoint.id):
-        return replace(checkpoint, path=path)  # A later save of that path has replaced it.
-    if path.is_symlink() or storage.is_file(path.name):
-        storage.remove(path.name)
-    elif (holder := inspect(storage, path.name)) and holder.order < entry.order:
-        remove(path)  # It came from beside the path too, after this one was published.
-    if is_ours(path):
-        raise FileExistsError("a later or a pinned checkpoint is there")
-    ours = storage.names(aside)
-    for name in storage.names(path.name):
-        if name not in ours and not _SUPERSEDED.fullmatch(name):
-            storage.move(f"{path.name}/{name}", f"{aside}/{name}")
-        elif storage.is_file(f"{path.name}/{name}"):
-            storage.remove(f"{path.name}/{name}")
-    storage.move(aside, path.name)
-    storage.sync("")
-    return replace(checkpoint, path=path)
+    storage, ours = open_storage(path.parent), _locate(checkpoint, path)
+    if checkpoint.path != path:
+        if path.is_symlink() or path.is_file():
+            storage.remove(path.name)
+        elif holder := inspect(storage, path.name):
+            if holder.order > ours.order:
+                raise FileExistsError("a later checkpoint is there")
+            storage.move(path.name, f"{path.name}.{holder.id}")
+        else:
+            _move_in(path, checkpoint, path, re.compile(stock.files).fullmatch)
+            storage.remove_tree(path.name)
+        storage.move(ours.path.name, path.name)
+        storage.sync("")
+    aside = [n for n in storage.names("") if re.fullmatch(rf"{re.escape(path.name)}\.\d+-\d+", n)]
+    earlier = [e for n in aside if (e := inspect(storage, n)) and e.order < ours.order]
+    for entry in sorted(earlier, key=lambda entry: entry.order)[-1:]:
+        if entry.id and not pruning.is_pinned(storage, entry.path.name):
+            _move_in(Path(entry.path), checkpoint, path, _own_files(entry))
+            pruning.remove(storage, entry.path.name, entry.id)
 
 
-def await_taking(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+def await_taking(checkpoint: Checkpoint, path: Path) -> None:
+    """For the ranks other than the first."""
     deadline = time.monotonic() + _TAKING_SECONDS
-    while _is_at(checkpoint, checkpoint.path):
+    while checkpoint.path != path and not (path / MANIFEST).exists():
+        if not path.parent.exists():
+            return  # It has been taken, and renamed.
         if time.monotonic() > deadline:
             raise TimeoutError("rank 0 could not move it")
         time.sleep(0.01)
-    return replace(checkpoint, path=path)
 
 
 def remove(path: Path) -> None:
@@ -80,6 +105,25 @@ def remove(path: Path) -> None:
         storage.remove_tree(path.name)
 
 
-def _is_at(checkpoint: Checkpoint, path: Path) -> bool:
-    entry = inspect(open_storage(path), "")
-    return entry is not None and entry.id == checkpoint.id
+def _locate(checkpoint: Checkpoint, path: Path) -> Entry:
+    return find_again(Checkpoint(path, checkpoint.step, {}, checkpoint.id))
+
+
+def _own_files(entry: Entry) -> Callable[[str], bool]:
+    files = {MANIFEST, *Reader(entry).files}
+    return lambda name: name in files or name.startswith(f"{RANKS}/") or is_shard_path(name)
+
+
+def _move_in(
+    source: Path, checkpoint: Checkpoint, path: Path, is_superseded: Callable[[str], object]
+) -> None:
+    """By hard links, so that a failure leaves the source as it was."""
+    for folder, subfolders, files in os.walk(source):
+        links = [name for name in subfolders if Path(folder, name).is_symlink()]
+        for file in (Path(folder, name) for name in (*files, *links)):
+            if not is_superseded(relative := str(file.relative_to(source))):
+                # Found anew each time, since a later save of the path moves the checkpoint aside.
+                target = Path(_locate(checkpoint, path).path, relative)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):  # A file that stock would have replaced too.
+                    os.link(file, target, follow_symlinks=False)

@@ -9,6 +9,7 @@ import enum
 import sys
 import types
 from argparse import Namespace
+from collections import OrderedDict
 from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
@@ -32,8 +33,8 @@ def to_plain(value: Any, key: str, depth: int = 0) -> Any:
         return to_plain(each, f"{key}.{name}", depth + 1)
 
     kind = type(value)
-    if kind is dict:
-        return {name: inner(each, name) for name, each in value.items()}
+    if kind in (dict, OrderedDict) and not hasattr(value, "_metadata"):
+        return kind({name: inner(each, name) for name, each in value.items()})
     if kind in (list, tuple):
         return kind(inner(each, n) for n, each in enumerate(value))
     if kind is Namespace:
@@ -75,10 +76,10 @@ def from_plain(value: Any, allow_names: bool = True) -> Any:
         return type(value)(from_plain(each, allow_names) for each in value)
     if type(value) is Namespace:
         return Namespace(**from_plain(vars(value), allow_names))
-    if type(value) is not dict:
+    if type(value) not in (dict, OrderedDict) or hasattr(value, "_metadata"):
         return value
     if _KIND not in value:
-        return {name: from_plain(each, allow_names) for name, each in value.items()}
+        return type(value)({name: from_plain(each, allow_names) for name, each in value.items()})
     if not allow_names:
         raise CheckpointError(
             f"The checkpoint names {value.get('name', 'a class')}, which weights_only=True "

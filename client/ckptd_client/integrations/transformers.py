@@ -35,6 +35,12 @@ from ckptd_client.state.rng import RNG
 
 _log = logging.getLogger("ckptd")
 _DEADLINE_SECONDS = 600.0
+_STOCK = places.Stock(
+    r"(adapter_|pytorch_)?model(-\d+-of-\d+|_fsdp)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|training_args\.bin"
+    r"|(pytorch_model_fsdp|optimizer)_0/.*"
+)
+_BYPASSED = ("_save", "save_model", "_save_optimizer_and_scheduler")
 # The settings under which Transformers' own callbacks upload each checkpoint.
 _UPLOADS = ("_log_model", "_log_artifacts", "_should_upload_checkpoint", "sync_checkpoints")
 _NO_UPLOAD = (None, False, "false", "end")
@@ -43,19 +49,30 @@ _NO_UPLOAD = (None, False, "false", "end")
 class CkptdMixin:
     """Goes before the Trainer class among the bases. `checkpoint_options` are those of `Client`."""
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if Trainer in cls.__mro__[: cls.__mro__.index(CkptdMixin)]:
+            raise TypeError(f"Put CkptdMixin first among the bases of {cls.__name__}.")
+
     def __init__(
         self: Any, *args: Any, checkpoint_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         self._checkpoint_options = dict(checkpoint_options or {})
-        self._destinations = Destinations(self._checkpoint_options)
+        self._destinations = Destinations(self._checkpoint_options, _STOCK)
         self._pretrained = None
         _refuse_unsupported(self)
+        if overridden := [
+            n for n in _BYPASSED if getattr(type(self), n) is not getattr(Trainer, n)
+        ]:
+            _log.warning("Checkpoints do not go through %s, which is overridden.", overridden[0])
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
             storage = open_storage(self.args.output_dir)
             Ranks().first(lambda: storage.names(PRIVATE) and recover(storage, _DEADLINE_SECONDS))
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = Ranks().first(lambda: _last_whole(self.args.output_dir))
         self._pretrained = None
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
@@ -76,7 +93,7 @@ class CkptdMixin:
             self._destinations.close()
             self._pretrained = Pretrained(self.model_wrapped, self._destinations.ranks)
             self._destinations = Destinations(
-                self._checkpoint_options, self._pretrained.arrangement
+                self._checkpoint_options, _STOCK, self._pretrained.arrangement
             )
         run_dir = self._get_output_dir(trial=trial)
         path = os.path.join(run_dir, f"checkpoint-{self.state.global_step}")
@@ -89,6 +106,9 @@ class CkptdMixin:
         if not self.args.save_only_model:
             state |= _training_state(self) | {"rng": RNG()}
             state["optimizer"] = _shared(self.optimizer, self.model_wrapped)
+        is_needed_at_once = _is_needed_at_once(self, path)
+        if self.args.process_index == 0 and _watching_saves(self):
+            places.reserve(absolute(path))  # For them to add files to.
         self._destinations.save(
             path,
             self.state.global_step,
@@ -101,7 +121,7 @@ class CkptdMixin:
                 _rotate, self._destinations, path, self.state.best_model_checkpoint, limit
             )
             self._destinations.after_commits(rotate, f"rotate the checkpoints in {run_dir}")
-        if _is_needed_at_once(self, path):
+        if is_needed_at_once:
             self.wait_for_checkpoints()
 
     def _load_from_checkpoint(self: Any, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -208,17 +228,32 @@ def _rotate(destinations: Destinations, path: str, best: str | None, limit: int)
     earlier = [each for each in found if re.fullmatch(r"checkpoint-\d+", each.name)]
     exempt = {newest, *destinations.in_flight()}
     protected = {newest, absolute(best or path)}
-    others = [each for each in earlier if each not in exempt | protected]
+    # The folder of a save that never finished takes no place.
+    others = [
+        e for e in earlier if e not in exempt | protected and (e / "trainer_state.json").exists()
+    ]
     for each in others[: max(len(others) + len(protected) - limit, 0)]:
         places.remove(each)
+
+
+def _last_whole(folder: str) -> str:
+    """Unlike stock, not a folder that a callback wrote to for a save that never finished."""
+    found = [each for each in sort_checkpoints(folder) if re.search(r"checkpoint-\d+$", each)]
+    if not (whole := [each for each in found if os.path.isfile(f"{each}/trainer_state.json")]):
+        raise ValueError(f"No valid checkpoint found in output directory ({folder})")
+    return str(whole[-1])
+
+
+def _watching_saves(trainer: Any) -> list[Any]:
+    callbacks = trainer.callback_handler.callbacks
+    return [each for each in callbacks if type(each).on_save is not TrainerCallback.on_save]
 
 
 def _is_needed_at_once(trainer: Any, path: str) -> bool:
     """Whether Transformers itself is about to use the folder."""
     uploads = any(
         getattr(callback, setting, None) not in _NO_UPLOAD
-        for callback in trainer.callback_handler.callbacks
-        if type(callback).on_save is not TrainerCallback.on_save
+        for callback in _watching_saves(trainer)
         for setting in _UPLOADS
     )
     # A save on a signal marks its folder as unfinished, and unmarks it on our return.
