@@ -12,6 +12,8 @@ R = TypeVar("R")
 
 MAX_READ_BYTES = 2 << 30
 _REQUESTS_AT_ONCE = 64
+# On a filesystem, so few take less time than starting threads would.
+_FASTER_IN_TURN = 8
 
 
 class Storage(ABC):
@@ -123,6 +125,6 @@ class Storage(ABC):
 
     def map(self, request: Callable[[T], R], arguments: Sequence[T]) -> list[R]:
         """Make many small requests, and wait for them together."""
-        if len(arguments) <= (1 if self.is_bucket else _REQUESTS_AT_ONCE):
+        if len(arguments) <= (1 if self.is_bucket else _FASTER_IN_TURN):
             return list(map(request, arguments))
         return map_in_threads(request, arguments, _REQUESTS_AT_ONCE)
