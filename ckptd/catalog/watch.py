@@ -15,6 +15,8 @@ from ckptd.errors import CheckpointError, encodable
 from ckptd.format.retention import Policy
 from ckptd.format.tally import Tally
 
+# Seconds without progress after which a save fails.
+DEFAULT_TIMEOUT = 600.0
 # How long the first follower waits for a sign of the leader.
 TAKEOVER_SECONDS = 2.0
 _SIGN_SECONDS = 0.5

@@ -6,11 +6,10 @@ import typer
 
 from ckptd.catalog import pruning, recovery
 from ckptd.catalog.listing import entries
+from ckptd.catalog.watch import DEFAULT_TIMEOUT
 from ckptd.format.retention import Best, Policy
 from ckptd_cli import output
 from ckptd_cli.inspection import AsJson, Root, open_root
-
-_DEADLINE_SECONDS = 600.0
 
 
 def prune(
@@ -69,7 +68,7 @@ def recover(root: Root, as_json: AsJson = False) -> None:
     """Commit the saves that a crash left complete, and clear away those past their deadline."""
     storage = open_root(root)
     before = {entry.id for entry in entries(storage)}
-    unfinished = [str(save_id) for save_id in recovery.recover(storage, _DEADLINE_SECONDS)]
+    unfinished = [str(save_id) for save_id in recovery.recover(storage, DEFAULT_TIMEOUT)]
     committed = [entry.path for entry in entries(storage) if entry.id not in before]
     if as_json:
         output.print_json({"committed": committed, "unfinished": unfinished})

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from ckptd import host, protocol
 from ckptd.catalog.runs import Run, claim_run
+from ckptd.catalog.watch import DEFAULT_TIMEOUT
 from ckptd.errors import CheckpointError, SaveError
 from ckptd.format.names import is_name
 from ckptd.format.retention import Best, Policy
@@ -69,7 +70,7 @@ class Client:
         group: Group = None,
         distributed: bool = True,
         socket: str | os.PathLike[str] | None = None,
-        timeout: float = 600.0,
+        timeout: float = DEFAULT_TIMEOUT,
         max_host_bytes: int | None = None,
         max_device_bytes: int | None = None,
     ) -> None:

@@ -15,9 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-from ckptd.catalog.recovery import recover
 from ckptd.errors import NotFoundError, SaveError
-from ckptd.storage import open_storage
 from ckptd_client.formats.recognition import open_latest
 from ckptd_client.integrations import places
 from ckptd_client.integrations.destinations import AnyPath, Destinations, absolute, await_saves
@@ -30,7 +28,6 @@ _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
 # Each optimizer is an item of its own, so that the weights load without any.
 _OPTIMIZER = "optimizer_"
 _STOCK = places.Stock(r"\.metadata|__\d+_\d+\.distcp|meta\.pt", is_file=True)
-_DEADLINE_SECONDS = 600.0
 
 
 class CkptdCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
@@ -175,7 +172,7 @@ def _is_ours(path: AnyPath) -> bool:
     path = absolute(path)
     if path.is_dir() and not any(path.iterdir()):
         with suppress(OSError):
-            recover(open_storage(path.resolve().parent), _DEADLINE_SECONDS)
+            places.finish_saves(path.resolve().parent)
         if not places.is_ours(path):
             raise NotFoundError(
                 f"The save to {path} never finished. Remove it, and load an earlier one: "

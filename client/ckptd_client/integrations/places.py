@@ -14,6 +14,8 @@ from ckptd.catalog import pruning
 from ckptd.catalog.commit import PRIVATE
 from ckptd.catalog.listing import Checkpoint, Entry, entries_at, find_again, inspect
 from ckptd.catalog.reader import Reader
+from ckptd.catalog.recovery import recover
+from ckptd.catalog.watch import DEFAULT_TIMEOUT
 from ckptd.errors import SaveError
 from ckptd.format.names import MANIFEST, RANKS, is_shard_path
 from ckptd.storage import Place, open_storage
@@ -35,6 +37,12 @@ def is_ours(path: Place) -> bool:
     if storage.is_bucket and not storage.names(""):
         return bool(entries_at(storage))
     return inspect(storage, "") is not None
+
+
+def finish_saves(root: str | Path) -> None:
+    """Commit what a trainer that has died left in flight."""
+    if (storage := open_storage(root)).names(PRIVATE):
+        recover(storage, DEFAULT_TIMEOUT)
 
 
 def check(path: Path, stock: Stock) -> None:

@@ -10,14 +10,10 @@ from typing import Any
 
 from torchtitan.components.checkpointer import CheckpointManager
 
-from ckptd.catalog.commit import PRIVATE
 from ckptd.catalog.pruning import is_pinned
-from ckptd.catalog.recovery import recover
 from ckptd.storage import open_storage
 from ckptd_client.integrations import dcp, places
 from ckptd_client.integrations.destinations import absolute
-
-_DEADLINE_SECONDS = 600.0
 
 
 class CkptdCheckpointManager(CheckpointManager):  # type: ignore[misc]
@@ -34,11 +30,8 @@ class CkptdCheckpointManager(CheckpointManager):  # type: ignore[misc]
         super().__init__(config, **kwargs)
 
     def load(self, step: int = -1) -> bool:
-        destinations, storage = self._writer.destinations, open_storage(self.folder)
-        destinations.join()
-        destinations.ranks.first(
-            lambda: storage.names(PRIVATE) and recover(storage, _DEADLINE_SECONDS)
-        )
+        self._writer.destinations.join()
+        self._writer.destinations.ranks.first(lambda: places.finish_saves(self.folder))
         return bool(super().load(step))
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:

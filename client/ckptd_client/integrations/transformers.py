@@ -16,10 +16,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import sort_checkpoints
 
-from ckptd.catalog.commit import PRIVATE
-from ckptd.catalog.recovery import recover
 from ckptd.errors import CheckpointError
-from ckptd.storage import open_storage
 from ckptd_client.formats.foreign import MODEL
 from ckptd_client.formats.recognition import open_latest
 from ckptd_client.integrations import places
@@ -34,7 +31,6 @@ from ckptd_client.state.modules import unwrapped
 from ckptd_client.state.rng import RNG
 
 _log = logging.getLogger("ckptd")
-_DEADLINE_SECONDS = 600.0
 _STOCK = places.Stock(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+|_fsdp)?\.(safetensors|bin)(\.index\.json)?"
     r"|(optimizer|scheduler|scaler)\.(pt|bin)|rng_state(_\d+)?\.pth|training_args\.bin"
@@ -69,8 +65,7 @@ class CkptdMixin:
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
-            storage = open_storage(self.args.output_dir)
-            Ranks().first(lambda: storage.names(PRIVATE) and recover(storage, _DEADLINE_SECONDS))
+            Ranks().first(lambda: places.finish_saves(self.args.output_dir))
         if resume_from_checkpoint is True:
             resume_from_checkpoint = Ranks().first(lambda: _last_whole(self.args.output_dir))
         self._pretrained = None
