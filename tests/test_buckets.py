@@ -1,6 +1,7 @@
 """A root in an object store, through the library and the commands."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -119,6 +120,56 @@ def test_conversions_read_and_write_buckets(bucket, tmp_path, to):
     assert not diff(dest, tmp_path / "back")
     with pytest.raises(CheckpointError, match="already exists"):
         convert(bucket, dest, to=to)
+    with pytest.raises(CheckpointError, match="cannot replace"):
+        convert(bucket, dest, to="hf", overwrite=True)
+
+
+def test_two_conversions_cannot_mix_their_files(bucket, server):
+    save(bucket, {"model": {"w": torch.ones(3)}})
+    dest, refusals = f"{bucket}/models/out", []
+
+    def write_too(*_):
+        refusals.append(ckpt("convert", bucket, dest, "--to", "dcp", code=1))
+
+    convert(bucket, dest, to="hf", progress=write_too)
+    assert "is being written" in refusals[0]
+    assert server.keys(f"{bucket}/models") == ["out/model.safetensors"]
+
+
+def test_a_copy_under_a_removed_name_is_not_deleted(bucket, server):
+    state = {"w": torch.ones(3)}
+    with Client(bucket, keep_last=1) as client:
+        removed, _ = (client.save_async(step, state).result().path for step in (1, 2))
+    with pytest.raises(CheckpointError, match="Choose another name"):
+        convert(bucket, removed, to="ckptd")
+    time.sleep(1.1)  # A store's times are in whole seconds.
+    open_storage(removed).put("manifest.json", b"from a backup", via="")
+    with Client(bucket) as client:
+        assert client.resume(state).step == 2
+    assert server.keys(removed) == ["manifest.json"]
+
+
+@pytest.mark.parametrize("name", ["what?", "back\\slash"])
+def test_a_name_that_no_url_can_hold_is_refused(bucket, name):
+    with Client(bucket) as client, pytest.raises(SaveError, match="a bucket cannot take"):
+        client.save_async(1, {"w": torch.ones(3)}, name=name).result()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("AWS_ENDPOINT_URL", "127.0.0.1:9"),
+        ("AWS_ENDPOINT_URL", "http://me:hunter2@127.0.0.1:9"),
+        ("AWS_SESSION_TOKEN", "hunter2\nmore"),
+        ("CKPTD_REQUEST_SECONDS", "inf"),
+        ("CKPTD_REQUEST_SECONDS", "0"),
+    ],
+)
+def test_a_bad_setting_is_named_but_not_shown(bucket, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(CheckpointError, match=variable) as raised:
+        checkpoints(bucket)
+    assert "hunter2" not in str(raised.value)
 
 
 def test_dcps_api_takes_a_url(bucket):

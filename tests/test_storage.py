@@ -82,14 +82,15 @@ def test_a_stream_that_fails_raises_its_own_error(storage):
 
 def test_an_image_is_reused_only_while_it_is_the_same(storage):
     image = image_of(20 * MB)
-    receipt = storage.put_image("a/x", image, len(image), via="", progress=lambda: None)
-    assert storage.reuse_image("a/x", receipt, "a/other", image_of(20 * MB), via="") is None
-    assert storage.reuse_image("a/none", receipt, "a/other", image, via="") is None
-    again = storage.reuse_image("a/x", receipt, "a/y", image, via="")
+    storage.put_image("a/x", image, len(image), via="", progress=lambda: None)
+    assert not storage.reuse_image("a/x", "a/other", image_of(20 * MB), via="")
+    assert not storage.reuse_image("a/x", "a/other", image[:-1], via="")
+    assert not storage.reuse_image("a/none", "a/other", image, via="")
+    assert storage.reuse_image("a/x", "a/y", image, via="")
     storage.put("a/x", image[:-1].tobytes() + bytes([image[-1] ^ 1]), via="")
-    assert storage.reuse_image("a/x", receipt, "a/other", image, via="") is None
+    assert not storage.reuse_image("a/x", "a/other", image, via="")
     storage.remove("a/x")
-    assert storage.reuse_image("a/y", again, "a/z", image, via="") is not None
+    assert storage.reuse_image("a/y", "a/z", image, via="")
     assert (storage.read("a/z") == image, sorted(storage.names("a"))) == (True, ["y", "z"])
 
 

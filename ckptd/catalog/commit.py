@@ -2,8 +2,8 @@
 
 Storage is the arbiter, so any process may take any step, and several may at once:
 
-1. A rank's files are made durable in the save's private folder. Then its index is renamed into
-   place, which is its vote.
+1. A rank's files are made durable in the save's private folder. Then its index is created,
+   which is its vote.
 2. With all votes in and sound, the manifest is written and the outcome is created as a commit.
    A failure or a deadline creates it as an abort. The first outcome wins, and is never deleted.
 3. A committed folder is published by one rename (see publish.py).
@@ -21,7 +21,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ckptd.errors import CorruptError, encodable
+from ckptd.errors import CorruptError, SaveError, encodable
 from ckptd.format.ballot import Ballot, Listing, ballot_in, encode_vote, summarize
 from ckptd.format.index import Index, decode_index
 from ckptd.format.manifest import MAX_MANIFEST_BYTES, Manifest, encode_manifest
@@ -35,6 +35,7 @@ from ckptd.format.names import (
     shard_prefix,
 )
 from ckptd.storage import Storage
+from ckptd.storage.url import is_key
 
 PRIVATE = ".ckptd"
 SAVES = f"{PRIVATE}/saves"
@@ -91,6 +92,8 @@ class SaveFolder:
         if self._has_voted(rank) or self.outcome():
             return False
         if self.storage.is_bucket and self._name is None and is_name(name):
+            if not is_key(name):
+                raise SaveError(f"name={name!r} has a ? or a backslash, which a bucket cannot take")
             # The first name holds, so that ranks that disagree on it still meet, and are told.
             self._name = self.storage.create(
                 f"{self._scratch}/name", name.encode(), via=""
@@ -102,15 +105,12 @@ class SaveFolder:
 
     def write_shard(
         self, path: str, pages: memoryview, size: int, progress: Callable[[], None]
-    ) -> str:
-        """Return the receipt."""
-        place = self._place(path)
-        return self.storage.put_image(place, pages, size, via=self._scratch, progress=progress)
+    ) -> None:
+        self.storage.put_image(self._place(path), pages, size, via=self._scratch, progress=progress)
 
-    def reuse_shard(self, earlier: str, receipt: str, path: str, image: memoryview) -> str | None:
+    def reuse_shard(self, earlier: str, path: str, image: memoryview) -> bool:
         """`earlier` is relative to the root."""
-        place = self._place(path)
-        return self.storage.reuse_image(earlier, receipt, place, image, via=self._scratch)
+        return self.storage.reuse_image(earlier, self._place(path), image, via=self._scratch)
 
     def write_attachment(self, path: str, data: bytes) -> None:
         self.storage.put(self._place(path), data, via=self._scratch)

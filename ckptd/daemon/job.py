@@ -143,22 +143,20 @@ class Job:
                 write = partial(self._write_shard, shard, pages, alike)
                 store = partial(self._watcher.twins.store, self.save, shard, write)
                 work = store if is_copy else partial(write, [])
-                shard.receipt = await loop.run_in_executor(self._workers.writing, work)
+                await loop.run_in_executor(self._workers.writing, work)
         finally:
             await asyncio.wait([hashing])
         shard.sums = hashing.result()
 
     def _write_shard(
         self, shard: Shard, pages: memoryview, alike: list[Earlier], twin: list[Earlier]
-    ) -> str:
+    ) -> None:
         self._on_progress()
-        for path, sums, receipt in [*twin, *alike]:
-            if sums == shard.sums:
-                reused = self.save.reuse_shard(path, receipt, shard.path, pages[: shard.size])
-                if reused is not None:
-                    self._on_progress()
-                    return reused
-        return self.save.write_shard(shard.path, pages, shard.size, self._on_progress)
+        for path, sums in [*twin, *alike]:
+            if sums == shard.sums and self.save.reuse_shard(path, shard.path, pages[: shard.size]):
+                self._on_progress()
+                return
+        self.save.write_shard(shard.path, pages, shard.size, self._on_progress)
 
     def _on_progress(self) -> None:
         if self._stopped:

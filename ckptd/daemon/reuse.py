@@ -24,7 +24,6 @@ class Earlier(NamedTuple):
     # From the root.
     path: str
     sums: bytes
-    receipt: str
 
 
 class History:
@@ -38,7 +37,7 @@ class History:
     def note(self, folder: str, shards: list[Shard]) -> None:
         found: dict[int, list[Earlier]] = {}
         for shard in shards:
-            earlier = Earlier(f"{folder}/{shard.path}", shard.sums, shard.receipt)
+            earlier = Earlier(f"{folder}/{shard.path}", shard.sums)
             found.setdefault(shard.size, []).append(earlier)
         self._by_size = found
 
@@ -72,14 +71,15 @@ class Twins:
     def __init__(self) -> None:
         self._first: dict[bytes, Future[Earlier | None]] = {}
 
-    def store(self, save: SaveFolder, shard: Shard, write: Callable[[list[Earlier]], str]) -> str:
+    def store(self, save: SaveFolder, shard: Shard, write: Callable[[list[Earlier]], None]) -> None:
         """The first of equal shards is written, and the others wait to be made from it."""
         ours: Future[Earlier | None] = Future()
         if (first := self._first.setdefault(shard.sums, ours)) is not ours:
-            return write([earlier] if (earlier := first.result()) else [])
+            write([earlier] if (earlier := first.result()) else [])
+            return
         stored = None
         try:
-            stored = Earlier(f"{save.draft}/{shard.path}", shard.sums, write([]))
-            return stored.receipt
+            write([])
+            stored = Earlier(f"{save.draft}/{shard.path}", shard.sums)
         finally:
             ours.set_result(stored)

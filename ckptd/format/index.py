@@ -65,8 +65,6 @@ class Shard(msgspec.Struct):
     block_bytes: BlockBytes
     pieces: list[Piece]
     sums: bytes = b""
-    # From storage, to tell later whether the file is still as it was written.
-    receipt: str = ""
 
     def compute_sums(self, image: memoryview) -> bytes:
         spans = [(0, self.header_bytes), *((piece.start, piece.nbytes) for piece in self.pieces)]

@@ -86,14 +86,12 @@ class Storage(ABC):
     @abstractmethod
     def put_image(
         self, path: str, pages: memoryview, size: int, *, via: str, progress: Callable[[], None]
-    ) -> str:
-        """As `put`, for the first `size` bytes of whole pages of memory. Returns a receipt."""
+    ) -> None:
+        """As `put`, for the first `size` bytes of whole pages of memory."""
 
     @abstractmethod
-    def reuse_image(
-        self, earlier: str, receipt: str, path: str, image: memoryview, *, via: str
-    ) -> str | None:
-        """As `put_image` without writing, if the file `earlier` is still `image`. Else None."""
+    def reuse_image(self, earlier: str, path: str, image: memoryview, *, via: str) -> bool:
+        """As `put_image` without writing, provided that the file `earlier` reads as `image`."""
 
     @abstractmethod
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:

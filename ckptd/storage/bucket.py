@@ -7,18 +7,19 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, BinaryIO, TypeVar
 
 from obstore import exceptions
 from obstore.store import from_url
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128_digest
 
 from ckptd.errors import CheckpointError, CorruptError
 from ckptd.storage.base import MAX_READ_BYTES, Storage
 from ckptd.storage.settings import TIMEOUT, from_environment, redacted
 from ckptd.storage.url import Url
+from ckptd.threads import map_in_threads
 
 T = TypeVar("T")
 
@@ -97,15 +98,7 @@ class BucketStorage(Storage):
     def read_into(
         self, path: str, offset: int, buffer: memoryview, needed: int, *, cached: bool
     ) -> int:
-        def fetch() -> Any:
-            try:
-                return self._store.get_range(self._key(path), start=offset, length=needed)
-            except exceptions.GenericError:
-                if self.size(path) <= offset:
-                    return b""
-                raise
-
-        data = memoryview(self._request(fetch))
+        data = self._range(path, offset, needed)
         buffer[: len(data)] = data
         return len(data)
 
@@ -136,7 +129,7 @@ class BucketStorage(Storage):
 
     def put_image(
         self, path: str, pages: memoryview, size: int, *, via: str, progress: Callable[[], None]
-    ) -> str:
+    ) -> None:
         image, step = pages[:size], _part_bytes(size)
 
         def parts() -> Iterator[memoryview]:
@@ -152,23 +145,25 @@ class BucketStorage(Storage):
                 self._key(path), parts(), chunk_size=step, max_concurrency=_PARTS_AT_ONCE
             )
 
-        return _receipt(xxh3_128_hexdigest(image), self._request(upload, may_be_absent=False))
+        self._request(upload, may_be_absent=False)
 
-    def reuse_image(
-        self, earlier: str, receipt: str, path: str, image: memoryview, *, via: str
-    ) -> str | None:
-        """By a copy on the server. Any change to an object changes its ETag."""
-        fingerprint = xxh3_128_hexdigest(image)
+    def reuse_image(self, earlier: str, path: str, image: memoryview, *, via: str) -> bool:
+        """By a copy on the server. It is read first, since damage there leaves the ETag alone."""
+
+        def is_same(at: int) -> bool:
+            expected = image[at : at + _PART_BYTES]
+            found = self._range(earlier, at, len(expected))
+            return xxh3_128_digest(found) == xxh3_128_digest(expected)
+
         with suppress(OSError):
-            if _receipt(fingerprint, self._head(earlier)) == receipt:
+            before, starts = self._head(earlier), range(0, len(image), _PART_BYTES)
+            if before["size"] == len(image) and all(
+                map_in_threads(is_same, starts, _PARTS_AT_ONCE)
+            ):
                 self._request(lambda: self._store.copy(self._key(earlier), self._key(path)))
-                copied = self._head(path)
-                if (
-                    copied["size"] == len(image)
-                    and _receipt(fingerprint, self._head(earlier)) == receipt
-                ):
-                    return _receipt(fingerprint, copied)
-        return None
+                is_unchanged = self._head(earlier)["e_tag"] == before["e_tag"]
+                return is_unchanged and self.size(path) == len(image)
+        return False
 
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
         failures: list[BaseException] = []
@@ -207,12 +202,13 @@ class BucketStorage(Storage):
         self, folder: str, marker: str, tombstone: str, is_meant: Callable[[bytes], bool]
     ) -> None:
         """The record is outside the folder, so that a slow publisher cannot bring it back."""
-        data = self.read(f"{folder}/{marker}")
-        if self.remains(folder, tombstone) is None:
-            if data is None or not is_meant(data):
-                return
-            self.put(f"{_REMOVED}/{folder}", b"", via="")
-        self._delete(self._keys_under(folder))
+        data, record = self.read(f"{folder}/{marker}"), f"{_REMOVED}/{folder}"
+        if self.remains(folder, tombstone) is not None:
+            # What has come since may be somebody's copy from a backup.
+            self._delete(self._keys_under(folder, self._head(record)["last_modified"]))
+        elif data is not None and is_meant(data):
+            self.put(record, b"", via="")
+            self._delete(self._keys_under(folder))
 
     def remains(self, folder: str, tombstone: str) -> bytes | None:
         place = self.root / folder
@@ -233,9 +229,20 @@ class BucketStorage(Storage):
     def _head(self, path: str) -> Any:
         return self._request(lambda: self._store.head(self._key(path)))
 
-    def _keys_under(self, folder: str) -> list[str]:
+    def _range(self, path: str, offset: int, length: int) -> memoryview:
+        def fetch() -> Any:
+            try:
+                return self._store.get_range(self._key(path), start=offset, length=length)
+            except exceptions.GenericError:
+                if self.size(path) <= offset:
+                    return b""
+                raise
+
+        return memoryview(self._request(fetch))
+
+    def _keys_under(self, folder: str, until: datetime | None = None) -> list[str]:
         found = self._request(lambda: self._store.list(self._key(folder)).collect())
-        return [each["path"] for each in found]
+        return [each["path"] for each in found if not until or each["last_modified"] <= until]
 
     def _delete(self, keys: list[str]) -> None:
         def delete(key: str) -> None:
@@ -265,6 +272,8 @@ class BucketStorage(Storage):
         # Of a server's own answer only the code, since the rest may quote the request.
         code = re.search(r"<Code>(\w+)</Code>", text)
         first = _ANSWER.split(text)[0].strip().split("\n")[0]
+        if "empty path segment" in first:
+            first += ". Delete or rename that object, whose name has a doubled slash"
         return redacted(f"{first} {code[1] if code else ''}".strip(), self.settings)
 
 
@@ -285,10 +294,6 @@ def _connect(scheme: str, bucket: str, settings: frozenset[tuple[str, str]]) -> 
 
 def _part_bytes(size: int) -> int:
     return max(_PART_BYTES, -(-size // _MOST_PARTS))
-
-
-def _receipt(fingerprint: str, answer: Any) -> str:
-    return f"{fingerprint} {str(answer['e_tag']).strip(chr(34))}"
 
 
 class _Object(io.RawIOBase):

@@ -103,22 +103,19 @@ class PosixStorage(Storage):
 
     def put_image(
         self, path: str, pages: memoryview, size: int, *, via: str, progress: Callable[[], None]
-    ) -> str:
+    ) -> None:
         with self._temporary(via) as temporary:
             self._write(temporary, pages, image_size=size, progress=progress)
             os.rename(temporary, self.root / path)
-        return ""
 
-    def reuse_image(
-        self, earlier: str, receipt: str, path: str, image: memoryview, *, via: str
-    ) -> str | None:
+    def reuse_image(self, earlier: str, path: str, image: memoryview, *, via: str) -> bool:
         """By a hard link. What is compared is the link, and what is on the disk, not in a cache."""
         with suppress(OSError), self._temporary(via) as temporary:
             os.link(self.root / earlier, temporary, follow_symlinks=False)
             if not temporary.is_symlink() and _holds(temporary, image):
                 os.rename(temporary, self.root / path)
-                return ""
-        return None
+                return True
+        return False
 
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
+from ckptd.errors import CheckpointError
+
 # For each scheme, obstore's settings and the variables that give them, in order of preference.
 _VARIABLES: dict[str, dict[str, tuple[str, ...]]] = {
     "s3": {
@@ -18,7 +20,8 @@ _VARIABLES: dict[str, dict[str, tuple[str, ...]]] = {
                 *("role_arn", "web_identity_token_file", "container_credentials_relative_uri"),
                 *("container_credentials_full_uri", "container_authorization_token_file"),
                 *("skip_signature", "virtual_hosted_style_request", "request_payer"),
-                *("server_side_encryption", "sse_kms_key_id"),
+                *("server_side_encryption", "sse_kms_key_id", "sse_bucket_key_enabled"),
+                *("sse_customer_key_base64", "role_session_name", "sts_endpoint", "s3_express"),
             )
         },
     },
@@ -39,15 +42,25 @@ _VARIABLES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 _PREFIXES = ("AWS_", "GOOGLE_", "AZURE_")
 _FILES = ("_file", "application_credentials", "service_account")
-_SECRETS = ("key", "key_id", "token", "secret")
+_SECRETS = ("key", "key_id", "token", "secret", "key_base64")
 # Not obstore's: how many seconds a request may take.
 TIMEOUT = "timeout"
+_ANY_FORM = (r".*", "one line")
+_FORMS = {
+    TIMEOUT: (r"(?=.*[1-9])\d{1,6}(\.\d+)?", "a number of seconds above 0"),
+    "endpoint": (r"https?://[^/@\s]+(/\S*)?", "like https://HOST:PORT, with no password in it"),
+    "service_account_key": (r"(?s)\{.*", "the key's JSON"),
+}
 
 
 def from_environment(scheme: str) -> dict[str, str]:
     settings = {}
     for name, variables in {**_VARIABLES[scheme], TIMEOUT: ("CKPTD_REQUEST_SECONDS",)}.items():
-        if value := next(filter(None, map(os.environ.get, variables)), None):
+        if variable := next(filter(os.environ.get, variables), None):
+            value = os.environ[variable].strip()
+            pattern, expected = _FORMS.get(name, _ANY_FORM)
+            if not re.fullmatch(pattern, value):  # obstore would panic.
+                raise CheckpointError(f"{variable} must be {expected}. Correct it, or unset it.")
             settings[name] = os.path.abspath(value) if name.endswith(_FILES) else value
     return settings
 

@@ -51,6 +51,11 @@ class Url:
 Place = Path | Url
 
 
+def is_key(text: str) -> bool:
+    """A ? would pass for the start of a signature, and some stores turn backslashes round."""
+    return text.isprintable() and not {"?", "\\"} & set(text)
+
+
 def to_place(path: str | os.PathLike[str]) -> Place:
     if not (found := _URL.fullmatch(os.fspath(path))):
         return Path(path).expanduser().absolute()
@@ -60,9 +65,9 @@ def to_place(path: str | os.PathLike[str]) -> Place:
         raise CheckpointError(
             f"ckptd cannot use a {scheme}:// URL. Pass a folder, or an s3://, gs:// or az:// URL."
         )
-    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or ".." in key.parts or "?" in str(key):
+    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or ".." in key.parts or not is_key(str(key)):
         raise CheckpointError(
-            f"A URL must be {scheme}://BUCKET/PREFIX and no more. Put credentials and the endpoint "
-            "in the environment."
+            f"A URL must be {scheme}://BUCKET/PREFIX and no more, without ?, .. or a backslash. "
+            "Put credentials and the endpoint in the environment."
         )
     return Url(scheme, bucket, key)

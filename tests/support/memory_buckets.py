@@ -29,8 +29,8 @@ class MemoryBuckets:
     def copy_of(self, root):
         """What a crash would leave now, since a request takes effect whole or not at all."""
         copy, source = self.new_root(), self._stores[root.bucket]
-        for key in (each["path"] for each in source.list().collect()):
-            self._stores[copy.bucket].put(key, source.get(key).bytes())
+        for each in sorted(source.list().collect(), key=lambda each: each["last_modified"]):
+            self._stores[copy.bucket].put(each["path"], source.get(each["path"]).bytes())
         return copy
 
     def pause(self, act, requests, meanwhile):

@@ -6,7 +6,8 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from ckptd.format.names import folders_of
+from ckptd.errors import CheckpointError
+from ckptd.format.names import TOMBSTONE, folders_of
 from ckptd.storage import Place, Storage, open_storage
 from ckptd_client.conversion.stream import Progress, Segment, Streamer, size_of
 
@@ -66,15 +67,17 @@ def creating(
     path = open_storage(dest).root.resolve()
     storage, name = open_storage(path.parent), path.name
     draft, aside = (f".{name[:50]}.{secrets.token_hex(4)}.{end}" for end in ("tmp", "old"))
-    check(path)
     if storage.is_bucket:
-        # Each writer leaves to the last the file without which the rest is not read.
-        try:
-            yield (output := Output(storage, name, progress))
-        except BaseException:
-            output.remove_files()
-            raise
+        with _claimed(storage, name):
+            check(path)
+            # Each writer leaves to the last the file without which the rest is not read.
+            try:
+                yield (output := Output(storage, name, progress))
+            except BaseException:
+                output.remove_files()
+                raise
         return
+    check(path)
     storage.make_folder("", durable=True)
     try:
         yield (output := Output(storage, draft, progress))
@@ -86,3 +89,20 @@ def creating(
         storage.remove_tree(aside)
     finally:
         storage.remove_tree(draft)
+
+
+@contextmanager
+def _claimed(bucket: Storage, name: str) -> Iterator[None]:
+    """Two writers in place would mix their files, and a folder's name may have been retired."""
+    if name and bucket.remains(name, TOMBSTONE) is not None:
+        raise CheckpointError(f"{bucket.root / name} was a checkpoint's. Choose another name.")
+    claim, token = f".{name}.writing", secrets.token_bytes(16)
+    if bucket.create(claim, token, via="") != token:
+        raise CheckpointError(
+            f"{bucket.root / name} is being written. If that writer was killed, delete what it "
+            f"left there, and {bucket.root / claim}."
+        )
+    try:
+        yield
+    finally:
+        bucket.remove(claim)

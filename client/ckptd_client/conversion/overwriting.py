@@ -30,7 +30,7 @@ def check_destination(
         raise CheckpointError(
             f"{path} already exists. Choose another destination, or ask to overwrite it."
         )
-    if names and storage.is_bucket:
+    if storage.is_bucket:
         raise CheckpointError(f"A bucket cannot replace {path} in one step. Choose another place.")
     sources, own = [f"{each.resolve()}/" for each in inputs], f"{path}/"
     if any(source.startswith(own) or own.startswith(source) for source in sources):
