@@ -1,3 +1,4 @@
+import socket
 import tempfile
 import uuid
 from pathlib import Path
@@ -20,7 +21,16 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_daemon():
+def no_cloud():
+    """A test that names a bucket by mistake reaches a closed port, and no metadata service."""
+    with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
+        closed.bind(("127.0.0.1", 0))
+        buckets.point_at(f"http://127.0.0.1:{closed.getsockname()[1]}", patch)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_daemon(no_cloud):
     """Serves every Client that names no socket, so that none starts a private daemon."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         daemon = Daemon(Path(folder, "shared.sock"))

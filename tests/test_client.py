@@ -159,8 +159,8 @@ def test_bad_arguments_are_refused_and_the_next_save_works(root, arguments, mess
 
 def test_roots_that_cannot_work_are_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(CheckpointError, match="is a URL"):
-        Client("s3://bucket/run")
+    with pytest.raises(CheckpointError, match="cannot use a hdfs:// URL"):
+        Client("hdfs://cluster/run")
     assert os.listdir() == []
     with pytest.raises(SaveError, match="is a checkpoint, not a root"):
         Client(save("root", {"x": 1}))

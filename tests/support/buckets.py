@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from urllib.parse import urlsplit
 
 import boto3
 import botocore
@@ -24,6 +25,24 @@ def free_ports(count):
         for each in sockets:
             each.bind(("127.0.0.1", 0))
         return [each.getsockname()[1] for each in sockets]
+
+
+def environment_for(endpoint):
+    """With all of these, no client looks for a metadata service."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_REGION": "us-east-1",
+        "NO_PROXY": ",".join(filter(None, [urlsplit(endpoint).hostname, os.getenv("NO_PROXY")])),
+    }
+
+
+def point_at(endpoint, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in environment_for(endpoint).items():
+        monkeypatch.setenv(name, value)
 
 
 class Server:
@@ -53,20 +72,10 @@ class Server:
 
     @property
     def environment(self):
-        """With all of these, no client looks for a metadata service."""
-        return {
-            "AWS_ENDPOINT_URL": self.endpoint,
-            "AWS_ACCESS_KEY_ID": KEY_ID,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_REGION": "us-east-1",
-            "NO_PROXY": "*",
-        }
+        return environment_for(self.endpoint)
 
     def point_at(self, monkeypatch):
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
-        for name, value in self.environment.items():
-            monkeypatch.setenv(name, value)
+        point_at(self.endpoint, monkeypatch)
 
     def keys(self, url):
         pages = self.client.get_paginator("list_objects_v2").paginate(
