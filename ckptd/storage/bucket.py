@@ -17,6 +17,7 @@ from xxhash import xxh3_128_digest
 
 from ckptd.errors import CheckpointError, CorruptError
 from ckptd.storage.base import MAX_READ_BYTES, Storage
+from ckptd.storage.seekable import RangedFile
 from ckptd.storage.settings import TIMEOUT, from_environment, redacted
 from ckptd.storage.url import Url
 from ckptd.threads import map_in_threads
@@ -103,7 +104,7 @@ class BucketStorage(Storage):
         return len(data)
 
     def open(self, path: str) -> BinaryIO:
-        return io.BufferedReader(_Object(self, path), 64 << 10)
+        return io.BufferedReader(RangedFile(self, path), 64 << 10)
 
     def make_folder(self, folder: str, *, durable: bool = False) -> None:
         pass
@@ -294,30 +295,3 @@ def _connect(scheme: str, bucket: str, settings: frozenset[tuple[str, str]]) -> 
 
 def _part_bytes(size: int) -> int:
     return max(_PART_BYTES, -(-size // _MOST_PARTS))
-
-
-class _Object(io.RawIOBase):
-    def __init__(self, storage: Storage, path: str) -> None:
-        self._storage, self._path = storage, path
-        self._size, self._position = storage.size(path), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := (0, self._position, self._size)[whence] + offset) < 0:
-            raise OSError(errno.EINVAL, "Cannot seek before the start")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        if (count := min(len(buffer), self._size - self._position)) <= 0:
-            return 0
-        count = self._storage.read_into(
-            self._path, self._position, memoryview(buffer), count, cached=False
-        )
-        self._position += count
-        return count

@@ -230,7 +230,7 @@ class Link:
             return
         with self._changed:
             self._drop_ended()
-            self._socket, self._trouble = sock, "it does not respond"
+            self._socket, self._trouble = sock, "it, or its storage, does not respond"
             counter = min(self._saves, default=self._next_counter)
             self._outbox.append((msgspec.structs.replace(self._hello, counter=counter), None))
             for save in self._saves.values():
