@@ -23,7 +23,7 @@ from support.states import flip, save
 @pytest.fixture
 def run(root):
     for step, loss in [(1, 0.5), (2, 0.1), (3, math.nan), (4, 0.7)]:
-        state = {"model": {"w": torch.ones(3_000_000), "b": torch.ones(2)}, "epoch": 1}
+        state = {"model": {"w": torch.ones(3_000_000) * step, "b": torch.ones(2)}, "epoch": 1}
         save(root, state, step, metrics={"loss": loss}, files={"notes.txt": b"hi"})
     return root
 

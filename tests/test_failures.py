@@ -51,7 +51,7 @@ def test_a_disk_that_fails_under_one_rank(root, start_daemon, fault, cause):
 
 
 def _unwritable(rank, root):
-    with pytest.raises(SaveError, match=r"Cannot save under .* Choose a folder"):
+    with pytest.raises(SaveError, match=r"Cannot save under .* Choose one that"):
         Client(root)
 
 
@@ -297,7 +297,7 @@ def test_a_disk_that_is_really_full(tmp_path):
         try:
             with Client(sys.argv[1], socket=sys.argv[2], timeout=20) as client:
                 for step, count in enumerate([2, 20, 2]):
-                    state = {str(n): {"w": torch.ones(1 << 18)} for n in range(count)}
+                    state = {str(n): {"w": torch.rand(1 << 18)} for n in range(count)}
                     print(client.save_async(step, state).exception())
             print([len(read(checkpoint)) for checkpoint in checkpoints(sys.argv[1])])
         finally:
