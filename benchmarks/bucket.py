@@ -26,6 +26,7 @@ from obstore.store import S3Store
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 from ckptd.storage import open_storage
+from ckptd.storage.settings import clear_environment
 from ckptd_client import Client, load
 from measure import in_ms, machine, print_table, release_memory, warm_pages
 
@@ -137,8 +138,7 @@ def main() -> None:
     with ExitStack() as stack:
         data = stack.enter_context(tempfile.TemporaryDirectory(dir=arguments.dir))
         stack.callback((server := Server("seaweedfs", Path(data).absolute())).stop)
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
+        clear_environment()
         os.environ.update(server.environment)
         # Like ckptd and the bare transfer, botocore is to send no checksums of its own.
         os.environ["AWS_REQUEST_CHECKSUM_CALCULATION"] = "when_required"

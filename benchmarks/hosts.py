@@ -23,6 +23,7 @@ from typing import Any
 import psutil
 
 from ckptd.catalog.listing import checkpoints
+from ckptd.storage.settings import clear_environment
 from network import BRIDGE_ADDRESS, INTERFACE, address, network, on_host, sent_bytes, set_link
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -146,8 +147,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that it still cleans up.
     with tempfile.TemporaryDirectory() as folder, network(HOSTS), ExitStack() as stack:
         stack.callback((server := Server("seaweedfs", Path(folder), BRIDGE_ADDRESS)).stop)
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
+        clear_environment()
         os.environ.update(server.environment, CKPTD_REQUEST_SECONDS="10")
         for act in (save_and_kill, resume_and_cut, reshard):
             act(Path(folder))

@@ -3,7 +3,6 @@
 python benchmarks/restart.py
 """
 
-import argparse
 import json
 import random
 import tempfile
@@ -18,7 +17,7 @@ import torch
 
 from ckptd_client import Client, load
 from measure import in_ms, machine, print_table
-from restore import SHAPES, State, evict, state_dicts, tensors_in
+from restore import SHAPES, State, evict, parse_arguments, state_dicts, tensors_in
 
 
 class CrashError(Exception):
@@ -61,12 +60,7 @@ def compare(root: Path, state: State, device: torch.device, rounds: int) -> dict
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
-    arguments = parser.parse_args()
+    arguments = parse_arguments(__doc__)
     arguments.dir.mkdir(parents=True, exist_ok=True)
     rows = []
     for shape in arguments.shapes:

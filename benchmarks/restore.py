@@ -126,13 +126,17 @@ def trial(name: str, root: Path, state: State, device: torch.device) -> tuple[fl
     return seconds, peak_resident_bytes() - resident
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__)
     warnings.filterwarnings("ignore", module="torch")
     arguments.dir.mkdir(parents=True, exist_ok=True)
     rows = []

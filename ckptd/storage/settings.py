@@ -66,7 +66,7 @@ def from_environment(scheme: str) -> dict[str, str]:
 
 
 def clear_environment() -> None:
-    """For the daemon. obstore would mix its variables with each client's settings."""
+    """Or obstore would mix these variables with the settings that it is given."""
     for name in [name for name in os.environ if name.startswith(_PREFIXES)]:
         del os.environ[name]
 

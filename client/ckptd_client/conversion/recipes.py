@@ -13,7 +13,7 @@ from ckptd.errors import CheckpointError, CorruptError
 from ckptd.format.geometry import Box
 from ckptd.format.names import dotted
 from ckptd_client.formats.standins import origin_of, stand_in
-from ckptd_client.loading.fill import Fill, plan_runs
+from ckptd_client.loading.fill import Fill, fills_for, plan_runs
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.tensors import view_of
 
@@ -127,13 +127,4 @@ def _fills(term: Term, box: Box, target: torch.Tensor, weight: float | None) -> 
     overlaps = term.source.overlaps(term.stored, box)
     if sum(common.volume for _, common in overlaps) != box.volume:
         raise CorruptError(f"{term.source.path} lacks pieces of {dotted(term.stored.key)}")
-    return [
-        Fill(
-            located,
-            common,
-            target if common == box else view_of(target, common.relative_to(box.offset)),
-            False,
-            weight,
-        )
-        for located, common in overlaps
-    ]
+    return fills_for(overlaps, box, target, False, weight)

@@ -5,7 +5,7 @@ megabytes at a time, so the three overlap and memory stays bounded.
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from itertools import compress
 from operator import attrgetter
@@ -74,6 +74,26 @@ class Run(NamedTuple):
     def from_storage(self, source: Source, buffer: memoryview) -> None:
         origin = source.read([slab.blocks for slab in self.slabs], buffer, cached=self.cached)
         _copy(self.slabs, buffer, origin)
+
+
+def fills_for(
+    overlaps: Iterable[tuple[Located, Box]],
+    box: Box,
+    target: torch.Tensor,
+    is_common: bool,
+    weight: float | None = None,
+) -> list[Fill]:
+    """`target` stands for `box`, and each overlap goes to its own part of it."""
+    return [
+        Fill(
+            source,
+            common,
+            target if common == box else view_of(target, common.relative_to(box.offset)),
+            is_common,
+            weight,
+        )
+        for source, common in overlaps
+    ]
 
 
 def plan_runs(fills: list[Fill], has_neighbours: bool) -> list[Run]:

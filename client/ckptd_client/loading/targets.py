@@ -12,7 +12,7 @@ from ckptd.format.geometry import Box
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
 from ckptd_client.formats.foreign import Foreign
-from ckptd_client.loading.fill import Fill, run_fills
+from ckptd_client.loading.fill import Fill, fills_for, run_fills
 from ckptd_client.loading.report import Finding, Kind, MisfitError
 from ckptd_client.loading.saved import DIFFERS, Saved, Version
 from ckptd_client.loading.values import Build, build, conform, stored_key, tensor_nodes
@@ -206,15 +206,7 @@ class Targets:
             if stored.per_rank:
                 raise MisfitError(DIFFERS)
             raise CorruptError(f"{self.reader.path} lacks pieces of {dotted(stored.key)}")
-        return [
-            Fill(
-                source,
-                common,
-                tensor if common == box else view_of(tensor, common.relative_to(box.offset)),
-                is_common and not stored.per_rank,
-            )
-            for source, common in overlaps
-        ]
+        return fills_for(overlaps, box, tensor, is_common and not stored.per_rank)
 
     def _peek(self, stored: Stored, box: Box) -> torch.Tensor:
         values = torch.empty(box.size, dtype=TORCH_DTYPES[stored.dtype], device="cpu")
