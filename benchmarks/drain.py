@@ -16,7 +16,8 @@ import torch
 
 from ckptd_client import Client
 from measure import in_ms, machine, print_table, quartiles
-from workload import SIZES, Training
+from shapes import SHAPES
+from workload import Training
 
 _PAUSE_SECONDS = 0.001
 
@@ -43,12 +44,12 @@ def one_save(client: Client, training: Training) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=SIZES, default="gpt2-medium")
+    parser.add_argument("--shape", choices=SHAPES, default="gpt2-medium")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--dir", type=Path, default=Path("runs"))
     arguments = parser.parse_args()
     arguments.dir.mkdir(parents=True, exist_ok=True)
-    training = Training(arguments.model, torch.device("cuda", 0), batch=1, length=128)
+    training = Training(arguments.shape, torch.device("cuda", 0))
     with tempfile.TemporaryDirectory(dir=arguments.dir) as root, Client(root) as client:
         for _ in range(5):
             training.step()

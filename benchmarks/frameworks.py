@@ -24,7 +24,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from ckptd_client.integrations.lightning import CkptdCheckpointIO
 from ckptd_client.integrations.transformers import CkptdTrainer
-from measure import in_ms, keep_heap, machine, print_table, warm_pages
+from measure import in_ms, keep_heap, machine, print_table, sync_files, warm_pages
 
 # Steps in a window, which must outlast the slowest write.
 WINDOW = 6
@@ -59,22 +59,16 @@ class Meter:
         return [(middle - first) - (last - middle) for first, middle, last in edges]
 
 
-def sync(path: Path) -> None:
-    for file in filter(Path.is_file, [path, *path.rglob("*")]):
-        with file.open("rb") as stream:
-            os.fsync(stream.fileno())
-
-
 class DurableTrainer(transformers.Trainer):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
-        sync(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"))
+        sync_files(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}"))
 
 
 class DurableIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         super().save_checkpoint(checkpoint, path, storage_options)
-        sync(Path(path))
+        sync_files(Path(path))
 
 
 def with_trainer(kind: Any, model: Any, folder: str, meter: Meter) -> None:

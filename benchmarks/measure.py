@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import os
 import platform
 import statistics
 import threading
@@ -14,9 +15,6 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 
 def family() -> list[psutil.Process]:
@@ -48,14 +46,33 @@ def keep_heap() -> None:
     ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
+def touched(nbytes: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # The page cache takes large blocks too.
+    memory[:: mmap.PAGESIZE] = bytes(len(range(0, nbytes, mmap.PAGESIZE)))
+    return memory
+
+
 def warm_pages(nbytes: int) -> None:
     """Touch and free some memory. In a VM a page's first touch can be ten times as slow, which
     would count against every system that allocates, or writes through the page cache.
     """
-    with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) as memory:
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # The page cache takes large blocks too.
-        memory[:: mmap.PAGESIZE] = bytes(len(range(0, nbytes, mmap.PAGESIZE)))
+    touched(nbytes).close()
+
+
+class WarmPages:
+    """As `warm_pages`, for many trials. Free pages go cold in seconds, so it holds them between."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+        self._held = touched(nbytes)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        self._held.close()
+        yield
+        self._held = touched(self._nbytes)
 
 
 def release_memory() -> None:
@@ -81,6 +98,25 @@ def sampling_memory(processes: list[psutil.Process]) -> Iterator[list[int]]:
     finally:
         stop.set()
         thread.join()
+
+
+def evict(root: Path) -> None:
+    for path in filter(Path.is_file, root.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def peak_resident_bytes() -> int:
+    """The peak since the last call."""
+    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    Path("/proc/self/clear_refs").write_text("5")
+    return int(fields["VmHWM"].split()[0]) * 1024
+
+
+def sync_files(path: Path) -> None:
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
 
 
 def over_ranks(value: float, operation: Any = dist.ReduceOp.MAX) -> float:
@@ -117,8 +153,10 @@ def machine(device: torch.device) -> dict[str, Any]:
     }
 
 
+def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
+    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(*headings, box=box.MARKDOWN)
-    for row in rows:
-        table.add_row(*row)
-    Console(width=220).print(table)
+    print(table(headings, rows), end="\n\n")

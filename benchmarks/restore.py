@@ -1,160 +1,123 @@
 """How long a load takes from a cold cache, into tensors that exist, for ckptd and its peers.
 
-python benchmarks/restore.py
+    python benchmarks/restore.py --shape experts
+    torchrun --standalone --nproc-per-node 2 benchmarks/restore.py --parallel fsdp --into ddp
 """
 
-import argparse
 import json
-import mmap
 import os
 import random
-import tempfile
 import time
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from statistics import median
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, dataclass, field
+from functools import partial
 
 import torch
-import torch.distributed.checkpoint as dcp
+import torch.distributed as dist
 
-from ckptd_client import Client, load
-from measure import in_ms, machine, print_table, release_memory, warm_pages
-from workload import Training
+import peers
+from measure import (
+    evict,
+    in_ms,
+    machine,
+    over_ranks,
+    peak_resident_bytes,
+    print_table,
+    release_memory,
+    WarmPages,
+)
+from system import BareDisk, System
+from systems import Ckptd
+from workload import Training, arena, local, parser_for, tensors_in
 
-State = dict[str, Any]
-_READ_BYTES, _READ_THREADS = 8 << 20, 4
-
-
-def gpt2(device: torch.device) -> State:
-    training = Training("gpt2", device, batch=1, length=8)
-    training.step()
-    return training.state
-
-
-def small_tensors(device: torch.device) -> State:
-    tensors = {f"experts.{n}.weight": torch.randn(32, 32, device=device) for n in range(10_000)}
-    return {"model": tensors}
-
-
-SHAPES = {"gpt2": gpt2, "10000-tensors": small_tensors}
-
-
-def state_dicts(state: State) -> State:
-    return {n: item if isinstance(item, dict) else item.state_dict() for n, item in state.items()}
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, dict):
-        return [tensor for child in value.values() for tensor in tensors_in(child)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
-def load_with_torch(folder: Path, state: State) -> None:
-    saved = torch.load(folder / "state.pt", mmap=True, map_location="cpu")
-    torch._foreach_copy_(tensors_in(state_dicts(state)), tensors_in(saved))
-
-
-def load_with_dcp(folder: Path, state: State) -> None:
-    dcp.load(state_dicts(state), checkpoint_id=folder)
-
-
-def read_directly(folder: Path, state: State) -> None:
-    """The disk's limit: the same bytes, neither checked nor copied."""
-    fd = os.open(folder / "state.pt", os.O_RDONLY | os.O_DIRECT)
-
-    def read(first: int) -> None:
-        with mmap.mmap(-1, _READ_BYTES) as buffer:
-            for at in range(first * _READ_BYTES, os.fstat(fd).st_size, _READ_THREADS * _READ_BYTES):
-                os.preadv(fd, [buffer], at)
-
-    with ThreadPoolExecutor(_READ_THREADS) as threads:
-        list(threads.map(read, range(_READ_THREADS)))
-    os.close(fd)
-
-
-LOADERS: dict[str, tuple[str, Callable[[Path, State], object]]] = {
-    "ckptd": ("ckptd", load),
-    "dcp.load": ("dcp", load_with_dcp),
-    "torch.load(mmap=True)": ("torch", load_with_torch),
-    "bare-read": ("torch", read_directly),
+LOADERS = {
+    "ckptd": Ckptd,
+    "torch.load": peers.TorchSave,
+    "safetensors": peers.Safetensors,
+    "dcp.load": peers.DcpSync,
+    "torch_checkpointing": peers.TorchCheckpointing,
+    "torchsnapshot": peers.TorchSnapshot,
+    "bare-disk": BareDisk,
 }
 
 
-def write_all(root: Path, state: State) -> None:
-    with Client(root / "ckptd") as client:
-        client.save_async(0, state)
-    dcp.save(state_dicts(state), checkpoint_id=root / "dcp")
-    (root / "torch").mkdir()
-    torch.save(state_dicts(state), root / "torch" / "state.pt")
-    os.sync()
+@dataclass
+class Result:
+    kind: str
+    reshards: bool
+    seconds: list[float] = field(default_factory=list)
+    # From the first load, which is not timed.
+    extra_bytes: int | None = None
 
 
-def evict(root: Path) -> None:
-    for path in filter(Path.is_file, root.rglob("*")):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def peak_resident_bytes() -> int:
-    """The peak since the last call."""
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    Path("/proc/self/clear_refs").write_text("5")
-    return int(fields["VmHWM"].split()[0]) * 1024
-
-
-def trial(name: str, root: Path, state: State, device: torch.device) -> tuple[float, int]:
-    """Return the seconds that a load takes, and the host memory it needs beyond its targets."""
-    folder, loader = LOADERS[name]
-    tensors = tensors_in(state_dicts(state))
-    expected = tensors[-1].clone()
-    if name != "bare-read":
-        tensors[-1].zero_()
-    evict(root)
-    release_memory()
-    warm_pages(2 * sum(tensor.nbytes for tensor in tensors))
+def trial(system: System, training: Training, result: Result) -> None:
+    tensors = tensors_in({n: item for n, item in training.state_dict().items() if n != "values"})
+    ends = [local(tensors[0]), local(tensors[-1])]
+    corners = [tensor[(-1,) * tensor.ndim] for tensor in ends]
+    expected = [corner.clone() for corner in corners]
+    for corner in corners if system.kind != "limit" else ():
+        corner.fill_(-1)
     peak_resident_bytes()
     resident = peak_resident_bytes()
+    over_ranks(0)
     start = time.perf_counter()
-    loader(root / folder, state)
-    if device.type == "cuda":
+    system.load(system.root / "0", training)
+    if system.on_gpu:
         torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    assert torch.equal(tensors_in(state_dicts(state))[-1], expected), f"{name} loaded nothing"
-    return seconds, peak_resident_bytes() - resident
-
-
-def parse_arguments(description: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
-    return parser.parse_args()
+    seconds = over_ranks(time.perf_counter() - start)
+    if result.extra_bytes is None:
+        result.extra_bytes = int(over_ranks(peak_resident_bytes() - resident))
+    else:
+        result.seconds.append(seconds)
+    evict(system.root)
+    if not all(map(torch.equal, corners, expected)):
+        raise AssertionError(f"{type(system).__name__} did not load what it saved")
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__)
-    warnings.filterwarnings("ignore", module="torch")
-    arguments.dir.mkdir(parents=True, exist_ok=True)
-    rows = []
-    for shape in arguments.shapes:
-        state = SHAPES[shape](arguments.device)
-        readings: dict[str, list[tuple[float, int]]] = {name: [] for name in LOADERS}
-        with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
-            write_all(Path(root), state)
-            for number in range(1 + arguments.rounds):
-                for name in random.Random(number).sample(list(LOADERS), len(LOADERS)):
-                    readings[name].append(trial(name, Path(root), state, arguments.device))
-        ours = median(seconds for seconds, _ in readings["ckptd"][1:])
-        for name, (_warm_up, *rounds) in readings.items():
-            seconds, extra = zip(*rounds, strict=True)
-            ratio = f"{median(seconds) / ours:.2f}x"
-            rows.append([shape, name, in_ms(seconds), ratio, f"{max(extra) / 1e6:.0f}"])
-    print(json.dumps(machine(arguments.device)))
-    print_table(["State", "System", "Load, ms", "Against ckptd", "Extra memory, MB"], rows)
+    parser = parser_for(__doc__, rounds=7)
+    parser.add_argument("--into", choices=("ddp", "fsdp"), help="load into another layout")
+    parser.add_argument("--systems", nargs="+", choices=LOADERS, default=list(LOADERS))
+    arguments = parser.parse_args()
+    with arena(arguments) as (device, folder), ExitStack() as stack:
+        training = target = Training(arguments.shape, device, arguments.parallel, arguments.plain)
+        makers = {name: LOADERS[name] for name in arguments.systems}
+        if arguments.into:
+            makers = {name: make for name, make in makers.items() if make.reshards}
+            if "torch_checkpointing" in makers:
+                makers["torch_checkpointing"] = partial(peers.TorchCheckpointing, resharder=True)
+            target = Training(arguments.shape, device, arguments.into, arguments.plain)
+        systems: dict[str, System] = {}
+        for name, make in makers.items():
+            system = systems[name] = make(training, folder / name)
+            if future := system.save(system.root / "0"):
+                future.result()
+            system.begin_loading()
+            stack.callback(system.close)
+            release_memory()
+        os.sync()
+        evict(folder)
+        pages = WarmPages(training.page_cache_bytes)
+        results = {name: Result(s.kind, s.reshards) for name, s in systems.items()}
+        for number in range(1 + arguments.rounds):
+            for name in random.Random(number).sample(list(systems), len(systems)):
+                if not number:
+                    release_memory()  # Or what one system has freed would hide the next one's use.
+                with pages.lent() if systems[name].kind == "peer" else nullcontext():
+                    trial(systems[name], target, results[name])
+        if dist.get_rank() == 0:
+            setting = machine(device) | training.describe()
+            print(json.dumps(setting))
+            print_table(
+                ["System", "Load, ms", "Extra memory, MB"],
+                [
+                    [name, in_ms(r.seconds), f"{r.extra_bytes / 1e6:.0f}"]
+                    for name, r in results.items()
+                ],
+            )
+            if arguments.json:
+                readings = {name: asdict(result) for name, result in results.items()}
+                arguments.json.write_text(json.dumps({"setting": setting, "systems": readings}))
 
 
 if __name__ == "__main__":

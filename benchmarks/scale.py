@@ -42,7 +42,7 @@ from ckptd_client.loading.saved import Root
 from ckptd_client.loading.targets import Targets
 from ckptd_client.state.collector import collector_paused
 from measure import in_ms, machine, print_table
-from restore import peak_resident_bytes
+from measure import peak_resident_bytes
 
 SAVE = SaveId(1, 0)
 WIDTH = 8192

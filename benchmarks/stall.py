@@ -1,7 +1,7 @@
 """How much training time each checkpoint costs, for ckptd and its peers.
 
-    python benchmarks/stall.py
-    torchrun --standalone --nproc-per-node 8 benchmarks/stall.py --model gpt2-xl --parallel fsdp
+    python benchmarks/stall.py --shape experts
+    torchrun --standalone --nproc-per-node 8 benchmarks/stall.py --shape gpt2-xl --parallel fsdp
 
 docs/benchmarks.md explains the method and each column.
 """
@@ -11,13 +11,17 @@ import json
 import os
 import random
 import shutil
-import tempfile
 import time
-import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from statistics import median
+from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -25,182 +29,194 @@ from measure import (
     cpu_seconds,
     family,
     in_ms,
-    keep_heap,
     machine,
-    memory_bytes,
     over_ranks,
     print_table,
     release_memory,
-    sampling_memory,
-    warm_pages,
+    WarmPages,
 )
-from systems import SYSTEMS, System, default_systems
-from workload import SIZES, Training, join_world
+from system import System
+from systems import SYSTEMS
+from workload import Training, arena, parser_for
+
+# The steps without a save last as long as those with one, within these bounds.
+_BASELINE_SECONDS = (0.3, 1.5)
+# After the first round, a peer goes on only if it is this close to the best at something.
+_CONTENDING = 1.35
+_FULL_DEVICE_SPARE_BYTES = 512 << 20
+_numbers = count()
 
 
 @dataclass
 class Result:
-    """Times are in seconds, one for each round."""
+    """Times are in seconds for each save, with one reading for each round."""
 
     kind: str
+    overlaps: bool
+    reshards: bool
     lost: list[float] = field(default_factory=list)
     blocked: list[float] = field(default_factory=list)
     durable: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
     step: list[float] = field(default_factory=list)
-    first_lost: float = 0.0
-    peak_bytes: float = 0.0
-    helper_bytes: float = 0.0
 
 
-def trial(system: System, number: int, result: Result) -> None:
-    """Train from a save until it is durable, then for as many steps again without one."""
-    training = system.training
-    processes = family()
-    if system.kind == "peer" or number == 0:
-        warm_pages(2 * training.nbytes // dist.get_world_size())
-    for _ in range(1 if training.device.type == "cpu" else 10):
-        training.step()  # Absorbs what the last clean-up disturbed.
+class _Timed:
+    def __init__(self, system: System, folder: Path) -> None:
+        self.start = time.perf_counter()
+        self.future: Future[Any] | None = system.save(folder)
+        self.returned = time.perf_counter()
+        self.end = None if self.future else self.returned
+        if self.future:
+            self.future.add_done_callback(lambda _: setattr(self, "end", time.perf_counter()))
+
+    def wait(self) -> None:
+        if self.future:
+            self.future.result()
+
+
+def trial(system: System, saves: int, result: Result) -> None:
+    """Save at each of some steps and train until all is durable. Then train with no save."""
+    training, processes = system.training, family()
     over_ranks(0)
-    cpu_start, start = cpu_seconds(processes), time.perf_counter()
-    future = system.save(number)
-    ends = [returned := time.perf_counter()]
-    if future:
-        future.add_done_callback(lambda _: ends.append(time.perf_counter()))
+    timed: list[_Timed] = []
     steps, is_pending = 0, True
+    cpu_start, start = cpu_seconds(processes), time.perf_counter()
     while is_pending:
+        if len(timed) < saves:
+            if timed and not system.queues:
+                timed[-1].wait()
+            timed.append(_Timed(system, folder := system.root / str(next(_numbers))))
         training.step(system.guard)
         steps += 1
-        is_pending = bool(over_ranks(bool(future) and len(ends) == 1))
-    with_save = time.perf_counter() - start
-
+        is_pending = bool(over_ranks(len(timed) < saves or timed[-1].end is None))
+    with_save = over_ranks(time.perf_counter() - start)
     cpu_middle, middle = cpu_seconds(processes), time.perf_counter()
-    for _ in range(steps):
+    plain_steps, seconds, (least, most) = 0, 0.0, _BASELINE_SECONDS
+    while seconds < least or (plain_steps < steps and seconds < most):
         training.step()
-        over_ranks(0)
-    without = time.perf_counter() - middle
-    extra_cpu = 2 * cpu_middle - cpu_start - cpu_seconds(processes)
+        plain_steps += 1
+        seconds = over_ranks(time.perf_counter() - middle)
+    plain_cpu = (cpu_seconds(processes) - cpu_middle) * steps / plain_steps
 
-    if future:
-        future.result()
-    result.lost.append(over_ranks(with_save) - over_ranks(without))
-    result.blocked.append(over_ranks(returned - start))
-    result.durable.append(over_ranks(ends[-1] - start))
-    result.cpu.append(over_ranks(extra_cpu, dist.ReduceOp.SUM))
-    result.step.append(without / steps)
+    for each in timed:
+        each.wait()
+    result.step.append(seconds / plain_steps)
+    result.lost.append((with_save - steps * result.step[-1]) / saves)
+    result.blocked.append(over_ranks(median(each.returned - each.start for each in timed)))
+    result.durable.append(over_ranks(median(each.end - each.start for each in timed)))
+    result.cpu.append(over_ranks(cpu_middle - cpu_start - plain_cpu, dist.ReduceOp.SUM) / saves)
     if dist.get_rank() == 0:
-        shutil.rmtree(system.root / str(number), ignore_errors=True)
+        # ckptd keeps its last, as in real use, since it looks there for files that it can reuse.
+        for old in system.root.glob("[0-9]*"):
+            if old != folder or system.kind != "ckptd":
+                shutil.rmtree(old)
         os.sync()
+    over_ranks(0)
 
 
-def start(name: str, training: Training, root: Path) -> tuple[System, Result]:
-    """Set a system up, and take its first save and its memory apart from the timed rounds."""
-    release_memory()
-    known = family()
-    with sampling_memory(known) as before:
-        training.step()
-    system = SYSTEMS[name](training, root / name)
-    result, warm_up = Result(system.kind), Result(system.kind)
-    trial(system, 0, warm_up)
-    result.first_lost = warm_up.lost[0]
-    release_memory()
-    with sampling_memory(family()) as during:
-        trial(system, 1, warm_up)
-    helpers = [process for process in family() if process not in known]
-    result.peak_bytes = over_ranks(max(during) - max(before), dist.ReduceOp.SUM)
-    result.helper_bytes = over_ranks(memory_bytes(helpers, "uss"), dist.ReduceOp.SUM)
-    return system, result
+def is_contender(result: Result, results: list[Result]) -> bool:
+    peers = [other for other in results if other.kind == "peer"]
+    if result.kind != "peer":
+        return True
+    lost = min(median(p.lost) for p in peers if p.overlaps == result.overlaps)
+    durable = min((median(p.durable) for p in peers if p.reshards), default=0)
+    return min(result.lost) <= max(lost * _CONTENDING, lost + result.step[0] / 4) or (
+        result.reshards and min(result.durable) <= durable * (1 + _CONTENDING) / 2
+    )
 
 
-def report(results: dict[str, Result]) -> None:
-    peers = {name: median(r.lost) for name, r in results.items() if r.kind == "peer"}
-    print_table(
+def heats(names: list[str], training: Training) -> Iterator[list[str]]:
+    """As many systems at once as have room for their buffers, beside the page cache."""
+    share = training.nbytes * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    share //= 1 if training.is_replicated else dist.get_world_size()
+    size = max(int(-over_ranks(-psutil.virtual_memory().available) // share) - 1, 1)
+    holders = 0
+    heat: list[str] = []
+    for name in names:
+        holds = name not in ("torch.save", "safetensors", "dcp-sync", "torchsnapshot")
+        if holds and holders == size:
+            yield heat
+            heat, holders = [], 0
+        heat.append(name)
+        holders += holds
+    yield heat
+
+
+def race(training: Training, folder: Path, arguments: argparse.Namespace) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    pages = WarmPages(training.page_cache_bytes)
+
+    def run(system: System, saves: int, result: Result) -> None:
+        for _ in range(1 if training.device.type == "cpu" else 10):
+            training.step()  # Absorbs what the last clean-up disturbed.
+        with pages.lent() if system.kind == "peer" else nullcontext():
+            trial(system, saves, result)
+
+    names = random.Random(0).sample(arguments.systems, len(arguments.systems))
+    for heat in heats(names, training):
+        with ExitStack() as stack:
+            systems = {}
+            for name in heat:
+                system = systems[name] = SYSTEMS[name](training, folder / name)
+                stack.callback(system.close)
+                run(system, min(arguments.saves, 2), Result("", False, False))  # Allocates.
+                results[name] = Result(system.kind, system.overlaps, system.reshards)
+            for number in range(arguments.rounds):
+                for name in random.Random(number).sample(heat, len(heat)):
+                    rivals = [result for result in results.values() if result.lost]
+                    if not number or arguments.all or is_contender(results[name], rivals):
+                        run(systems[name], arguments.saves, results[name])
+        del systems, system
+        release_memory()
+        if dist.get_rank() == 0:
+            for name in heat:
+                shutil.rmtree(folder / name, ignore_errors=True)
+    return {name: results[name] for name in arguments.systems}
+
+
+def fill_device(device: torch.device) -> torch.Tensor:
+    """Leave training what it has used so far, and little more."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return torch.empty(free - _FULL_DEVICE_SPARE_BYTES, dtype=torch.uint8, device=device)
+
+
+def rows_of(results: dict[str, Result]) -> tuple[list[str], list[list[str]]]:
+    headings = ["System", "Lost, ms", "Blocked, ms", "Durable, ms", "CPU, s"]
+    return headings, [
         [
-            *("System", "Lost, ms", "Blocked, ms", "Durable, ms", "First save lost, ms"),
-            *("CPU, s", "Peak memory, MB", "Helpers' own, MB"),
-        ],
-        [
-            [
-                *(name, in_ms(r.lost), in_ms(r.blocked), in_ms(r.durable)),
-                *(f"{r.first_lost * 1000:.0f}", f"{median(r.cpu):.2f}"),
-                *(f"{r.peak_bytes / 1e6:.0f}", f"{r.helper_bytes / 1e6:.0f}"),
-            ]
-            for name, r in results.items()
-        ],
-    )
-    best = min(peers, key=peers.__getitem__, default=None)
-    for name, result in results.items():
-        if best and result.kind == "ckptd":
-            lost = median(result.lost)
-            ratio = f"{peers[best] / lost:.1f}x as much as" if lost > 0 else "more than"
-            print(f"The best peer, {best}, loses {ratio} {name}.")
-    if {"ckptd", "bare-copy"} <= results.keys():
-        ratio = median(results["ckptd"].blocked) / median(results["bare-copy"].blocked)
-        print(f"ckptd blocks for {ratio:.2f}x a bare copy.")
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    default_device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
-    parser.add_argument("--model", choices=SIZES, default="gpt2")
-    parser.add_argument("--parallel", choices=("ddp", "fsdp"), default="ddp")
-    parser.add_argument("--batch", type=int, help="default: 1 on the CPU, 8 on a GPU")
-    parser.add_argument("--length", type=int, help="default: 32 on the CPU, 1024 on a GPU")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument(
-        "--systems", nargs="+", choices=SYSTEMS, metavar="NAME", help=", ".join(SYSTEMS)
-    )
-    parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
-    parser.add_argument("--json", type=Path, help="also write every reading to this file")
-    return parser.parse_args()
+            *(name, in_ms(r.lost), in_ms(r.blocked), in_ms(r.durable)),
+            f"{median(r.cpu):.2f}",
+        ]
+        for name, r in results.items()
+    ]
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    warnings.filterwarnings("ignore", module="torch")
-    keep_heap()
-    device = join_world(arguments.device)
-    batch, length = (8, 1024) if device.type == "cuda" else (1, 32)
-    batch, length = arguments.batch or batch, arguments.length or length
-    training = Training(arguments.model, device, batch, length, arguments.parallel)
-    for _ in range(5):
-        training.step()
-    arguments.dir.mkdir(parents=True, exist_ok=True)
-    folder = [tempfile.mkdtemp(prefix="stall-", dir=arguments.dir) if dist.get_rank() == 0 else ""]
-    dist.broadcast_object_list(folder)
-    systems: dict[str, System] = {}
-    results: dict[str, Result] = {}
-    try:
-        for name in arguments.systems or default_systems(device.type):
-            systems[name], results[name] = start(name, training, Path(folder[0]))
-        for number in range(2, 2 + arguments.rounds):
-            for name in random.Random(number).sample(list(systems), len(systems)):
-                trial(systems[name], number, results[name])
-    finally:
-        for system in systems.values():
-            system.close()
+    parser = parser_for(__doc__, rounds=9)
+    parser.add_argument("--saves", type=int, default=1, help="at this many steps in a row")
+    parser.add_argument("--all", action="store_true", help="keep slow peers in every round")
+    parser.add_argument("--full-device", action="store_true", help="with the GPU's memory filled")
+    parser.add_argument(
+        "--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS), metavar="NAME"
+    )
+    arguments = parser.parse_args()
+    if arguments.full_device and arguments.device != "cuda":
+        parser.error("--full-device needs a GPU")
+    with arena(arguments) as (device, folder):
+        training = Training(arguments.shape, device, arguments.parallel, arguments.plain)
+        for _ in range(4):
+            training.step()
+        _filler = fill_device(device) if arguments.full_device else None
+        results = race(training, folder, arguments)
         if dist.get_rank() == 0:
-            shutil.rmtree(folder[0])
-    if dist.get_rank() == 0:
-        setting = {
-            **machine(device),
-            "model": arguments.model,
-            "bytes": training.nbytes,
-            "ranks": dist.get_world_size(),
-            "parallel": arguments.parallel,
-            "batch": batch,
-            "length": length,
-            "step_ms": round(median(s for r in results.values() for s in r.step) * 1000, 1),
-        }
-        print(json.dumps(setting))
-        report(results)
-        if arguments.json:
-            readings = {name: asdict(result) for name, result in results.items()}
-            arguments.json.write_text(json.dumps({"setting": setting, "systems": readings}))
-    dist.destroy_process_group()
+            step = median(seconds for result in results.values() for seconds in result.step)
+            setting = machine(device) | training.describe() | {"step_ms": round(step * 1000, 1)}
+            print(json.dumps(setting))
+            print_table(*rows_of(results))
+            if arguments.json:
+                readings = {name: asdict(result) for name, result in results.items()}
+                arguments.json.write_text(json.dumps({"setting": setting, "systems": readings}))
 
 
 if __name__ == "__main__":

@@ -1,112 +1,164 @@
-"""The training run that the benchmarks interrupt: GPT-2 with AdamW, on random tokens."""
+"""The training run that the benchmarks interrupt, and the options that choose it."""
 
+import argparse
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+import pickle
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from shutil import rmtree
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn import functional
 
-VOCABULARY = 50257
+from gpt2 import VOCABULARY
+from measure import keep_heap
+from shapes import SHAPES, with_values
 
-
-class Size(NamedTuple):
-    layers: int
-    width: int
-    heads: int
-
-
-SIZES = {
-    "tiny": Size(2, 32, 2),
-    "gpt2": Size(12, 768, 12),
-    "gpt2-medium": Size(24, 1024, 16),
-    "gpt2-large": Size(36, 1280, 20),
-    "gpt2-xl": Size(48, 1600, 25),
-}
-
-
-class Block(nn.Module):
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        self.heads = size.heads
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(size.width), nn.LayerNorm(size.width)
-        self.qkv = nn.Linear(size.width, 3 * size.width)
-        self.mix = nn.Linear(size.width, size.width)
-        self.up = nn.Linear(size.width, 4 * size.width)
-        self.down = nn.Linear(4 * size.width, size.width)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        attended = functional.scaled_dot_product_attention(
-            *qkv.permute(2, 0, 3, 1, 4), is_causal=True
-        )
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
-
-
-class Gpt2(nn.Module):
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        self.tokens = nn.Parameter(torch.randn(VOCABULARY, size.width) * 0.02)
-        self.positions = nn.Parameter(torch.randn(1024, size.width) * 0.02)
-        self.blocks = nn.Sequential(*(Block(size) for _ in range(size.layers)))
-        self.norm = nn.LayerNorm(size.width)
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = functional.embedding(tokens, self.tokens) + self.positions[: tokens.shape[1]]
-        logits = functional.linear(self.norm(self.blocks(x)), self.tokens)
-        return functional.cross_entropy(logits.flatten(0, 1), tokens.roll(-1, 1).flatten())
+State = dict[str, Any]
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Training:
+    """A shape that is too large to train here does fixed arithmetic in place of forward and
+    backward, and its step changes one element of each tensor, so that no save repeats another.
+    """
+
     def __init__(
-        self, model: str, device: torch.device, batch: int, length: int, parallel: str = "ddp"
+        self, shape: str, device: torch.device, parallel: str = "ddp", plain: bool = False
     ) -> None:
         torch.manual_seed(0)
         self.device = device
+        self._shape = SHAPES[shape]
+        on_gpu = device.type == "cuda"
         with device:
-            self.model: nn.Module = Gpt2(SIZES[model])
-            self._tokens = torch.randint(VOCABULARY, (batch, length))
-        self.nbytes = 3 * sum(parameter.nbytes for parameter in self.model.parameters())
+            self._module = self._model = self._shape.model()
+            self._tokens = torch.randint(VOCABULARY, (8, 1024) if on_gpu else (1, 32))
+            self._matrix = torch.randn((8192, 8192) if on_gpu else (1024, 1024))
+        self._product = torch.empty_like(self._matrix)
         self.is_sharded = parallel == "fsdp"
+        self._world_size = dist.get_world_size() if dist.is_initialized() else 1
+        self.is_replicated = self._world_size > 1 and not self.is_sharded
         if self.is_sharded:
             from torch.distributed.fsdp import fully_shard
 
-            mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
-            for module in (*self.model.blocks, self.model):
+            mesh = dist.device_mesh.init_device_mesh(device.type, (self._world_size,))
+            for module in (*self._model.blocks, self._model):
                 fully_shard(module, mesh=mesh)
-        elif dist.is_initialized() and dist.get_world_size() > 1:
-            self.model = nn.parallel.DistributedDataParallel(self.model)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
-        self.state = {"model": self.model, "optimizer": self.optimizer}
+        elif self.is_replicated:
+            self._model = nn.parallel.DistributedDataParallel(self._module)
+        self.state: State = {"model": self._model}
+        trained = [p for p in self._model.parameters() if p.requires_grad]
+        if self._shape.has_optimizer:
+            self._optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+            self.state["optimizer"] = self._optimizer
+            for parameter in trained:
+                self._optimizer.state[parameter] = _adam_state(parameter)
+        if plain:
+            self.state = self.state_dict()
+        self.state |= self._shape.values()
+        tensors = tensors_in(self.state_dict())
+        self.count, self.nbytes = len(tensors), sum(t.numel() * t.itemsize for t in tensors)
+        self.page_cache_bytes = (int(1.1 * self.nbytes) + (128 << 20)) // self._world_size
+        self._corners = [
+            t.view(_INTEGERS[t.itemsize])[(-1,) * t.ndim] for t in map(local, tensors) if t.numel()
+        ]
 
     def step(self, guard: Callable[[], AbstractContextManager[Any]] = nullcontext) -> float:
         """`guard` surrounds the optimizer's step, for systems that must be fenced by hand."""
-        with (
-            torch.autocast("cuda", torch.bfloat16) if self.device.type == "cuda" else nullcontext()
-        ):
-            loss = self.model(self._tokens)
+        on_gpu = self.device.type == "cuda"
+        if not self._shape.trains:
+            for _ in range(4):
+                torch.mm(self._matrix, self._matrix, out=self._product)
+            with guard():
+                torch._foreach_add_(self._corners, 1)
+            return self._product[0, 0].item()
+        with torch.autocast("cuda", torch.bfloat16) if on_gpu else nullcontext():
+            loss = self._model(self._tokens)
         loss.backward()
         with guard():
-            self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=self.device.type == "cuda")
+            self._optimizer.step()
+        self._optimizer.zero_grad(set_to_none=on_gpu)
         return loss.item()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: item.state_dict() for name, item in self.state.items()}
+    def describe(self) -> dict[str, Any]:
+        return {"bytes": self.nbytes, "tensors": self.count, "ranks": self._world_size}
+
+    def state_dict(self, pickled: State | None = None) -> State:
+        """For the peers. Other values go as one pickle, which is the fastest way for them all."""
+        found = {}
+        for name, item in self.state.items():
+            if name == "values" and pickled:
+                found[name] = pickled
+            elif name == "values":
+                data = bytearray(pickle.dumps(item, protocol=5))
+                found[name] = {"pickle": torch.frombuffer(data, dtype=torch.uint8)}
+            elif isinstance(item, dict):
+                found[name] = item
+            else:
+                found[name] = (self._module if name == "model" else item).state_dict()
+        return found
 
     def own_tensors(self) -> list[torch.Tensor]:
         """This rank's share of one copy of the state."""
-        moments = [t for state in self.optimizer.state.values() for t in state.values()]
-        tensors = [t.detach() for t in (*self.model.parameters(), *moments)]
-        if self.is_sharded:
-            return [t.to_local() if hasattr(t, "to_local") else t for t in tensors]
-        if not dist.is_initialized() or dist.get_world_size() == 1:
+        tensors = [local(tensor) for tensor in tensors_in(self.state_dict())]
+        if not self.is_replicated:
             return tensors
-        return [t.view(-1).tensor_split(dist.get_world_size())[dist.get_rank()] for t in tensors]
+        return [t.reshape(-1).tensor_split(self._world_size)[dist.get_rank()] for t in tensors]
+
+
+def _adam_state(parameter: torch.Tensor) -> State:
+    moments = {n: torch.empty_like(parameter, dtype=torch.float32) for n in ("exp_avg", "exp_avg_sq")}
+    for moment in moments.values():
+        with_values(local(moment))
+    return {"step": torch.ones((), device=parameter.device), **moments}
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, dict):
+        return [tensor for child in value.values() for tensor in tensors_in(child)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def parser_for(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device)
+    shapes = "\n".join(f"{name}: {shape.about}" for name, shape in SHAPES.items())
+    parser.add_argument("--shape", choices=SHAPES, default="gpt2", metavar="NAME", help=shapes)
+    parser.add_argument("--parallel", choices=("ddp", "fsdp"), default="ddp")
+    parser.add_argument("--plain", action="store_true", help="dicts in place of live objects")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
+    parser.add_argument("--json", type=Path, help="also write every reading to this file")
+    return parser
+
+
+@contextmanager
+def arena(arguments: argparse.Namespace) -> Iterator[tuple[torch.device, Path]]:
+    """A world of ranks, and a new folder that they share."""
+    warnings.simplefilter("ignore")
+    keep_heap()
+    device = join_world(arguments.device)
+    arguments.dir.mkdir(parents=True, exist_ok=True)
+    folder = [tempfile.mkdtemp(dir=arguments.dir) if dist.get_rank() == 0 else ""]
+    dist.broadcast_object_list(folder, device=torch.device("cpu"))
+    try:
+        yield device, Path(folder[0]).absolute()
+    finally:
+        if dist.get_rank() == 0:
+            rmtree(folder[0])
+        dist.destroy_process_group()
 
 
 def join_world(device_type: str) -> torch.device:
