@@ -29,8 +29,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from ckptd_client import Client, average, convert
-from measure import in_ms, keep_heap, machine, print_table, release_memory, warm_pages
-from measure import evict, peak_resident_bytes
+from measure import (
+    evict,
+    in_ms,
+    keep_heap,
+    machine,
+    peak_resident_bytes,
+    print_table,
+    release_memory,
+    warm_pages,
+)
 
 RANKS, STEPS, WIDTH = 4, 4, 2048
 LAYER = {"attention": (3 * WIDTH, WIDTH), "up": (4 * WIDTH, WIDTH), "down": (WIDTH, 4 * WIDTH)}

@@ -1,7 +1,7 @@
 """How long a load takes from a cold cache, into tensors that exist, for ckptd and its peers.
 
-    python benchmarks/restore.py --shape experts
-    torchrun --standalone --nproc-per-node 2 benchmarks/restore.py --parallel fsdp --into ddp
+python benchmarks/restore.py --shape experts
+torchrun --standalone --nproc-per-node 2 benchmarks/restore.py --parallel fsdp --into ddp
 """
 
 import json
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import peers
 from measure import (
+    WarmPages,
     evict,
     in_ms,
     machine,
@@ -24,7 +25,6 @@ from measure import (
     peak_resident_bytes,
     print_table,
     release_memory,
-    WarmPages,
 )
 from system import BareDisk, System
 from systems import Ckptd
@@ -74,6 +74,16 @@ def trial(system: System, training: Training, result: Result) -> None:
         raise AssertionError(f"{type(system).__name__} did not load what it saved")
 
 
+def is_far_behind(result: Result, results: list[Result]) -> bool:
+    """After its first timed load, a peer that takes twice as long as a rival is left out."""
+    rivals = [r for r in results if r.kind == "peer" and r.reshards and r.seconds]
+    return (
+        result.kind == "peer"
+        and bool(result.seconds)
+        and any(min(result.seconds) > 2 * max(rival.seconds) for rival in rivals)
+    )
+
+
 def main() -> None:
     parser = parser_for(__doc__, rounds=7)
     parser.add_argument("--into", choices=("ddp", "fsdp"), help="load into another layout")
@@ -101,6 +111,8 @@ def main() -> None:
         results = {name: Result(s.kind, s.reshards) for name, s in systems.items()}
         for number in range(1 + arguments.rounds):
             for name in random.Random(number).sample(list(systems), len(systems)):
+                if is_far_behind(results[name], list(results.values())):
+                    continue
                 if not number:
                     release_memory()  # Or what one system has freed would hide the next one's use.
                 with pages.lent() if systems[name].kind == "peer" else nullcontext():

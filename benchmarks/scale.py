@@ -29,7 +29,7 @@ from ckptd.catalog.reader import Reader
 from ckptd.catalog.runs import claim_run
 from ckptd.catalog.watch import Published, Watch
 from ckptd.format import tree
-from ckptd.format.ballot import encode_vote
+from ckptd.format.ballot import encode_vote, summarize
 from ckptd.format.checksums import BLOCK_BYTES, SUM_BYTES, block_count
 from ckptd.format.index import Index, Piece, Request, Shard
 from ckptd.format.names import SaveId, index_path, shard_path
@@ -41,8 +41,7 @@ from ckptd_client.loading.match import Matcher
 from ckptd_client.loading.saved import Root
 from ckptd_client.loading.targets import Targets
 from ckptd_client.state.collector import collector_paused
-from measure import in_ms, machine, print_table
-from measure import peak_resident_bytes
+from measure import in_ms, machine, peak_resident_bytes, print_table
 
 SAVE = SaveId(1, 0)
 WIDTH = 8192
@@ -95,7 +94,7 @@ def write_votes(root: Path, ranks: int, some: range) -> None:
         items = {"model": weights, "rng": tree.encode_tree([tree.LIST, [os.urandom(5000)]])}
         request = Request(1, "step", False, {}, 0.0)
         index = Index(SAVE, 1, rank, ranks, request, items, [shard], [], {}, {})
-        (draft / index_path(rank)).write_bytes(encode_vote(index))
+        (draft / index_path(rank)).write_bytes(encode_vote(index, summarize(index)[0]))
 
 
 def commit(root: Path, ranks: int, latency: float) -> tuple[float, int, int, int]:

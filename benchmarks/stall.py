@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from measure import (
+    WarmPages,
     cpu_seconds,
     family,
     in_ms,
@@ -33,7 +34,6 @@ from measure import (
     over_ranks,
     print_table,
     release_memory,
-    WarmPages,
 )
 from system import System
 from systems import SYSTEMS

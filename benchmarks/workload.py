@@ -112,7 +112,9 @@ class Training:
 
 
 def _adam_state(parameter: torch.Tensor) -> State:
-    moments = {n: torch.empty_like(parameter, dtype=torch.float32) for n in ("exp_avg", "exp_avg_sq")}
+    moments = {
+        n: torch.empty_like(parameter, dtype=torch.float32) for n in ("exp_avg", "exp_avg_sq")
+    }
     for moment in moments.values():
         with_values(local(moment))
     return {"step": torch.ones((), device=parameter.device), **moments}

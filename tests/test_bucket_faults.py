@@ -13,6 +13,7 @@ from ckptd.storage import open_storage
 from ckptd_client import CheckpointError, Client, SaveError, Sharded, checkpoints, read
 from support.buckets import KEY_ID, SECRET
 from support.commands import ckpt
+from support.daemons import wait_until
 from support.proxy import Proxy, Response, error
 from support.states import assert_same, save
 from support.worlds import run_ranks
@@ -175,7 +176,8 @@ def test_a_node_that_is_cut_off_fails_the_save_everywhere(
     endpoints = [proxy.endpoint if rank == victim else server.endpoint for rank in range(2)]
     run_ranks(2, _save_half, bucket, [start_daemon().socket for _ in range(2)], endpoints)
     assert_sound(bucket, proxy, [1])
-    assert not [key for key in server.keys(bucket) if key.startswith("step-00000002")]
+    # The node that was cut off clears up once it is back, which its ranks do not wait for.
+    wait_until(lambda: not any(key.startswith("step-00000002") for key in server.keys(bucket)))
 
 
 def as_xml(status, text):

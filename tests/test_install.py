@@ -57,9 +57,9 @@ def test_the_demo_resumes_to_the_same_weights_under_torchrun():
 
 
 def test_the_stall_benchmark_runs(tmp_path):
-    options = ["--model", "tiny", "--rounds", "1", "--device", "cpu", "--dir", tmp_path]
+    options = ["--shape", "small", "--rounds", "1", "--device", "cpu", "--dir", tmp_path]
     systems = ["--systems", "ckptd", "dcp-thread", "bare-copy"]
-    assert "a bare copy" in run(
+    assert "| dcp-thread |" in run(
         sys.executable, CHECKOUT / "benchmarks/stall.py", *options, *systems
     )
 

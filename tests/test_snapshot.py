@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ckptd_client import Client, checkpoints, load, read
-from ckptd_client.staging import hashing
+from ckptd_client.staging import cpu
 from ckptd_client.staging.snapshot import Snapshot
 from support.states import assert_same, frozen, train, training_state
 from support.worlds import run_script
@@ -183,11 +183,9 @@ def test_a_save_may_be_made_in_inference_mode_and_the_next_outside(root):
 @pytest.mark.parametrize("cores", [2, 64])
 def test_checksums_are_the_same_whoever_computes_them(root, monkeypatch, cores):
     calls = []
-    monkeypatch.setattr(hashing.os, "sched_getaffinity", lambda _: set(range(cores)))
-    monkeypatch.setattr(
-        "ckptd_client.staging.snapshot.copy_and_hash",
-        lambda *args: calls.append(args) or hashing.copy_and_hash(*args),
-    )
+    monkeypatch.setattr(cpu.os, "sched_getaffinity", lambda _: set(range(cores)))
+    hashed = cpu._copy_and_hash
+    monkeypatch.setattr(cpu, "_copy_and_hash", lambda *args: calls.append(args) or hashed(*args))
     sizes = [5_000_001, 0, 3, 65_536, 700_000]
     state = {str(n): torch.randn(size) for n, size in enumerate(sizes)}
     state.update(

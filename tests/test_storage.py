@@ -80,18 +80,15 @@ def test_a_stream_that_fails_raises_its_own_error(storage):
         storage.write_pages("a/x", pages(), 8192)
 
 
-def test_an_image_is_reused_only_while_it_is_the_same(storage):
+def test_a_copy_outlives_its_source_and_reads_through_whole(storage):
     image = image_of(20 * MB)
-    storage.put_image("a/x", image, len(image), via="", progress=lambda: None)
-    assert not storage.reuse_image("a/x", "a/other", image_of(20 * MB), via="")
-    assert not storage.reuse_image("a/x", "a/other", image[:-1], via="")
-    assert not storage.reuse_image("a/none", "a/other", image, via="")
-    assert storage.reuse_image("a/x", "a/y", image, via="")
-    storage.put("a/x", image[:-1].tobytes() + bytes([image[-1] ^ 1]), via="")
-    assert not storage.reuse_image("a/x", "a/other", image, via="")
-    storage.remove("a/x")
-    assert storage.reuse_image("a/y", "a/z", image, via="")
-    assert (storage.read("a/z") == image, sorted(storage.names("a"))) == (True, ["y", "z"])
+    storage.put_image("a/x", image, len(image) - 5, via="", progress=lambda: None)
+    with pytest.raises(FileNotFoundError):
+        storage.copy("a/none", "a/other", via="")
+    storage.copy("a/x", "a/y", via="")
+    storage.put("a/x", b"replaced", via="")
+    assert b"".join(map(bytes, storage.read_through("a/y"))) == image[:-5]
+    assert sorted(storage.names("a")) == ["x", "y"]
 
 
 def test_a_folder_is_removed_only_if_it_is_the_one_meant(storage):

@@ -23,7 +23,8 @@ import msgspec
 
 from ckptd.errors import CorruptError, SaveError, encodable
 from ckptd.format.ballot import Ballot, Listing, ballot_in, encode_vote, summarize
-from ckptd.format.index import Index, decode_index
+from ckptd.format.checksums import Summer
+from ckptd.format.index import Index, Shard, decode_index
 from ckptd.format.manifest import MAX_MANIFEST_BYTES, Manifest, encode_manifest
 from ckptd.format.names import (
     MANIFEST,
@@ -34,6 +35,7 @@ from ckptd.format.names import (
     is_name,
     shard_prefix,
 )
+from ckptd.memo import Memo
 from ckptd.storage import Storage
 from ckptd.storage.url import is_key
 
@@ -66,9 +68,11 @@ class Beat(msgspec.Struct):
 
 
 class SaveFolder:
-    def __init__(self, storage: Storage, save_id: SaveId) -> None:
+    def __init__(self, storage: Storage, save_id: SaveId, memo: Memo | None = None) -> None:
         self.storage = storage
         self.id = save_id
+        # Shared with the same rank's other saves.
+        self.memo = memo or Memo()
         # Temporary files stay here, outside of what gets published.
         self._scratch = f"{SAVES}/{save_id}"
         self._outcome = f"{OUTCOMES}/{save_id}"
@@ -108,9 +112,16 @@ class SaveFolder:
     ) -> None:
         self.storage.put_image(self._place(path), pages, size, via=self._scratch, progress=progress)
 
-    def reuse_shard(self, earlier: str, path: str, image: memoryview) -> bool:
-        """`earlier` is relative to the root."""
-        return self.storage.reuse_image(earlier, self._place(path), image, via=self._scratch)
+    def reuse_shard(self, earlier: str, shard: Shard, progress: Callable[[], None]) -> bool:
+        """Make it from the file `earlier`, and read it back. If that fails, it must be written."""
+        place, summer = self._place(shard.path), Summer(shard.blocks())
+        with suppress(OSError):
+            self.storage.copy(earlier, place, via=self._scratch)
+            for data in self.storage.read_through(place):
+                summer.add(data)
+                progress()
+            return summer.sums() == shard.sums and self.storage.size(place) == shard.size
+        return False
 
     def write_attachment(self, path: str, data: bytes) -> None:
         self.storage.put(self._place(path), data, via=self._scratch)
@@ -118,8 +129,9 @@ class SaveFolder:
     def vote(self, index: Index) -> None:
         for folder in folders_of([*(shard.path for shard in index.shards), *index.attachments]):
             self.storage.sync(f"{self.draft}/{folder}")
-        vote = f"{self.draft}/{index_path(index.rank)}"
-        self.storage.create(vote, encode_vote(index), via=self._scratch, sync=False)
+        vote = encode_vote(index, summarize(index, self.memo)[0])
+        path = f"{self.draft}/{index_path(index.rank)}"
+        self.storage.create(path, vote, via=self._scratch, sync=False)
 
     def voters(self) -> set[int]:
         names = self.storage.names(f"{self.draft}/{RANKS}")

@@ -9,10 +9,14 @@ from functools import partial
 from typing import Any
 
 from ckptd.errors import CorruptError, NotFoundError
+from ckptd.format.checksums import digest
 from ckptd.format.index import decode_index
 from ckptd.format.manifest import MAX_MANIFEST_BYTES, Summary, decode_manifest
 from ckptd.format.names import MANIFEST, RANKS, TOMBSTONE, SaveId, index_path
 from ckptd.storage import Place, Storage, open_storage
+
+_SUMMARIES_KEPT = 4096
+_summaries: dict[str, Summary] = {}
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,15 @@ class Entry:
         return Checkpoint(self.path, self.summary.step, metrics, self.id)
 
 
+def summary_in(manifest: bytes, where: str) -> Summary:
+    """Each commit lists the root again, and hashing a manifest is far quicker than parsing it."""
+    if (found := _summaries.get(name := digest(manifest))) is None:
+        if len(_summaries) > _SUMMARIES_KEPT:
+            _summaries.clear()
+        found = _summaries[name] = decode_manifest(manifest, Summary, where)
+    return found
+
+
 def inspect(storage: Storage, folder: str) -> Entry | None:
     """Identify a folder, or return None if it is no checkpoint."""
     path = storage.root / folder
@@ -63,7 +76,7 @@ def inspect(storage: Storage, folder: str) -> Entry | None:
             ):
                 return None
             if data is not None:
-                found = decode_manifest(data, Summary, str(path / MANIFEST))
+                found = summary_in(data, str(path / MANIFEST))
                 return Entry(path, found.id, found.step, (found.turn, found.id.counter), found)
         except CorruptError as error:
             damage = str(error)

@@ -6,9 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptd.catalog import holds
-from ckptd.catalog.listing import Entry, entries, entries_at, inspect
+from ckptd.catalog.listing import Entry, entries, entries_at, inspect, summary_in
 from ckptd.errors import CheckpointError, CorruptError, NotFoundError
-from ckptd.format.manifest import Summary, decode_manifest
 from ckptd.format.names import MANIFEST, PIN, TOMBSTONE, SaveId
 from ckptd.format.retention import Candidate, Policy, reasons_to_keep
 from ckptd.storage import Storage, open_storage
@@ -103,7 +102,7 @@ def _remove_overdue(storage: Storage) -> None:
 
 def _id_in(manifest: bytes) -> SaveId | None:
     try:
-        return decode_manifest(manifest, Summary, "").id
+        return summary_in(manifest, "").id
     except CorruptError:
         return None
 

@@ -4,10 +4,9 @@ import errno
 from contextlib import suppress
 
 from ckptd.catalog.commit import SaveFolder
-from ckptd.catalog.listing import Entry, entries, inspect
+from ckptd.catalog.listing import Entry, entries, inspect, summary_in
 from ckptd.catalog.pruning import judge, prune, remove
 from ckptd.errors import CheckpointError, CorruptError
-from ckptd.format.manifest import Summary, decode_manifest
 from ckptd.format.names import MANIFEST, TOMBSTONE
 from ckptd.format.retention import Candidate, Policy, doubt_about
 from ckptd.storage import Storage
@@ -69,7 +68,7 @@ def clear_up(save: SaveFolder, name: str, policy: Policy) -> None:
 
 def locate(save: SaveFolder, name: str) -> Entry | None:
     """Find a published save. None means that a later one has replaced it."""
-    for folder in (name, f"{name}.{save.id}")[save.storage.is_bucket :]:
+    for folder in (f"{name}.{save.id}",) if save.storage.is_bucket else (name, f"{name}.{save.id}"):
         if (entry := inspect(save.storage, folder)) and entry.id == save.id:
             return entry
     return next((entry for entry in entries(save.storage) if entry.id == save.id), None)
@@ -79,7 +78,7 @@ def _publish_in_place(save: SaveFolder) -> None:
     storage = save.storage
     if (data := storage.read(save.waiting_manifest)) is None:
         return
-    ours = decode_manifest(data, Summary, str(storage.root / save.waiting_manifest))
+    ours = summary_in(data, str(storage.root / save.waiting_manifest))
     folder = f"{ours.name}.{save.id}"
     if ours.overwrite:
         namesakes = [e for e in entries(storage) if e.path.name == f"{ours.name}.{e.id}"]

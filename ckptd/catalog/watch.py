@@ -73,7 +73,7 @@ class Watch:
         self._policy = policy
         # Low ranks take over first, so that a thousand nodes do not all count at once.
         self._patience = TAKEOVER_SECONDS * max(math.log(max(rank, 1), 8), 1)
-        self._tally = Tally(save.id)
+        self._tally = Tally(save.id, save.memo)
         self._counted: set[int] = set()
         self._voters: int | None = None
         self._progress, self._leader, self._sign = (_Changes(clock) for _ in range(3))
@@ -103,7 +103,7 @@ class Watch:
         published = Published(outcome.name, {}, [])
         if entry and entry.summary:
             metrics = entry.checkpoint().metrics
-            published = Published(entry.path.name, metrics, entry.summary.warnings)
+            published = Published(entry.path.name, metrics, [*entry.summary.warnings])
         try:
             if self.leads:
                 clear_up(self.save, outcome.name, self._policy)

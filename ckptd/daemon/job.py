@@ -17,7 +17,7 @@ from ckptd.catalog.watch import Ending
 from ckptd.daemon.reuse import SMALLEST_BYTES, Earlier, History
 from ckptd.daemon.watcher import Watcher
 from ckptd.errors import CheckpointError, SaveError, encodable
-from ckptd.format.checksums import digest
+from ckptd.format.checksums import digest, sums_of
 from ckptd.format.image import aligned
 from ckptd.format.index import Attachment, Index, Shard
 from ckptd.format.names import is_attachment_path, is_name, is_shard_path
@@ -110,17 +110,21 @@ class Job:
         sums = None
         try:
             if not self._stopped:
-                shard = await asyncio.to_thread(_shard_decoder.decode, part.shard)
-                shard.sums = part.sums or b""
+                shard = await asyncio.to_thread(self._decode, part)
                 if memory is not None:
-                    await self._hash_and_write(shard, memory)
+                    await self._hash_and_write(part, shard, memory)
                 self._shards[part.number], sums = shard, shard.sums
         except Exception as error:
             await self._fail(error)
         if memory is not None:
             self._send(protocol.Released(part.counter, part.number, sums))
 
-    async def _hash_and_write(self, shard: Shard, memory: memoryview) -> None:
+    def _decode(self, part: protocol.Part) -> Shard:
+        decode = partial(_shard_decoder.decode, part.shard)
+        shard = self.save.memo.get(("shard", part.number), part.shard, decode)
+        return msgspec.structs.replace(shard, sums=part.sums or b"")
+
+    async def _hash_and_write(self, part: protocol.Part, shard: Shard, memory: memoryview) -> None:
         pages = memory[: aligned(shard.size)]
         if len(pages) < aligned(shard.size) or (shard.path and not is_shard_path(shard.path)):
             raise SaveError(f"the part {shard.path!r} is shorter than it claims, or misnamed")
@@ -132,8 +136,9 @@ class Job:
             and self._hello.world_size > 1
             and all(p.spread == "copy" for p in shard.pieces)
         )
+        blocks = partial(self.save.memo.get, ("blocks", part.number), part.shard, shard.blocks)
         hashing = loop.run_in_executor(
-            self._workers.hashing, lambda: shard.sums or shard.compute_sums(pages)
+            self._workers.hashing, lambda: shard.sums or sums_of(pages, blocks())
         )
         try:
             # Any other shard is hashed while it is written.
@@ -153,8 +158,7 @@ class Job:
     ) -> None:
         self._on_progress()
         for path, sums in [*twin, *alike]:
-            if sums == shard.sums and self.save.reuse_shard(path, shard.path, pages[: shard.size]):
-                self._on_progress()
+            if sums == shard.sums and self.save.reuse_shard(path, shard, self._on_progress):
                 return
         self.save.write_shard(shard.path, pages, shard.size, self._on_progress)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import fcntl
+import gc
 import logging
 import math
 import os
@@ -56,6 +57,7 @@ def main(storage_type: type[PosixStorage] = PosixStorage) -> None:
     logging.info(
         "version %s listening on %s", __version__, passed.getsockname() if passed else path
     )
+    gc.freeze()  # Each full collection would otherwise go through every module again.
     idle_seconds = _PRIVATE_IDLE_SECONDS if arguments.private else None
     try:
         if arguments.metrics_port is not None:

@@ -1,5 +1,5 @@
 """Not writing a shard whose bytes are on storage already: in the last checkpoint, or in this one
-from another rank of the node. Here is only the guess. Storage checks it before it acts.
+from another rank of the node. Here is only the guess, and reading back checks it.
 """
 
 import threading

@@ -20,6 +20,7 @@ from ckptd.daemon.node import Node
 from ckptd.daemon.reuse import History
 from ckptd.errors import CheckpointError, SaveError, encodable
 from ckptd.format.names import SaveId
+from ckptd.memo import Memo
 from ckptd.protocol import ProtocolError
 from ckptd.storage import Storage, open_storage, to_place
 
@@ -80,6 +81,7 @@ class Session:
         self._hello = hello
         self._storage = storage
         self._mappings = Mappings()
+        self._memo = Memo()
         self._history = History(storage, hello.rank)
         self._tasks: set[asyncio.Task[None]] = set()
         # The save being handed over, or the next one to be, and its job once it has begun.
@@ -143,7 +145,9 @@ class Session:
         if self._open is None:
             self._counter = counter
             save = self._next_save()
-            watcher = self._node.watcher(SaveFolder(self._anchored, save.id), self._hello)
+            watcher = self._node.watcher(
+                SaveFolder(self._anchored, save.id, self._memo), self._hello
+            )
             job = Job(
                 save, self._hello, watcher, self._node.workers, self._history, self._channel.send
             )
@@ -226,7 +230,7 @@ class Session:
         self._channel.send(protocol.Left(missed))
 
     def _next_save(self) -> SaveFolder:
-        return SaveFolder(self._storage, SaveId(self._hello.run, self._counter))
+        return SaveFolder(self._storage, SaveId(self._hello.run, self._counter), self._memo)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -3,11 +3,13 @@ distinct shapes and not that of tensors. Its keys are in a listing, which most r
 """
 
 from collections import defaultdict
+from operator import itemgetter
+from typing import NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_digest
 
-from ckptd.format.checksums import SUM_BYTES, digest
+from ckptd.format.checksums import SUM_BYTES, block_count, digest, sums_of
 from ckptd.format.index import (
     DIGEST_CHARS,
     Attachment,
@@ -16,14 +18,18 @@ from ckptd.format.index import (
     Division,
     Index,
     Request,
+    Shard,
     Spread,
     WorldSize,
     encode_index,
 )
 from ckptd.format.names import Key, SaveId, dotted
+from ckptd.memo import Memo
 
 # The keys of each group.
 Listing = list[list[Key]]
+# A group without its marks.
+_Kind = tuple[str, Counts, Spread, tuple[tuple[Counts, Counts], ...]]
 _LENGTH_BYTES = 4
 
 
@@ -61,20 +67,18 @@ class Ballot(msgspec.Struct):
 _decoder = msgspec.msgpack.Decoder(Ballot)
 
 
-def summarize(index: Index) -> tuple[Ballot, Listing]:
-    kinds: dict[Key, tuple[str, Counts, Spread]] = {}
-    marks: defaultdict[Key, list[tuple[tuple[Counts, Counts], bytes]]] = defaultdict(list)
-    for shard in index.shards:
-        for piece, sums in shard.pieces_with_sums():
-            kinds.setdefault(piece.key, (piece.dtype, piece.shape, piece.spread))
-            if sums:
-                marks[piece.key].append(((piece.offset, piece.size), xxh3_64_digest(sums)))
-    members: defaultdict[tuple[str, Counts, Spread, tuple[tuple[Counts, Counts], ...]], list[Key]]
-    members = defaultdict(list)
-    for key, kind in kinds.items():
-        marks[key].sort()
-        members[*kind, tuple([box for box, _ in marks[key]])].append(key)
-    listing = list(members.values())
+class _Grouping(NamedTuple):
+    """All of a ballot's groups but their marks, which come from these stretches of the sums."""
+
+    listing: Listing
+    digest: str
+    groups: list[tuple[_Kind, list[slice]]]
+
+
+def summarize(index: Index, memo: Memo | None = None) -> tuple[Ballot, Listing]:
+    layout = [(s.size, s.header_bytes, s.block_bytes, s.pieces, len(s.sums)) for s in index.shards]
+    grouping = (memo or Memo()).get("grouping", layout, lambda: _group(index.shards))
+    sums = memoryview(b"".join(shard.sums for shard in index.shards))
     ballot = Ballot(
         id=index.id,
         turn=index.turn,
@@ -82,11 +86,8 @@ def summarize(index: Index) -> tuple[Ballot, Listing]:
         world_size=index.world_size,
         request=index.request,
         trees={item: digest(tree) for item, tree in index.items.items()},
-        listing=digest(msgspec.msgpack.encode(listing)),
-        groups=[
-            Group(*kind, b"".join([mark for key in keys for _, mark in marks[key]]))
-            for kind, keys in members.items()
-        ],
+        listing=grouping.digest,
+        groups=[Group(*kind, sums_of(sums, stretches)) for kind, stretches in grouping.groups],
         samples=[
             (dotted(piece.key), piece.offset, sums)
             for sample in index.samples
@@ -95,11 +96,31 @@ def summarize(index: Index) -> tuple[Ballot, Listing]:
         divisions=index.divisions,
         attachments=index.attachments,
     )
-    return ballot, listing
+    return ballot, grouping.listing
 
 
-def encode_vote(index: Index) -> bytes:
-    body = msgspec.msgpack.encode(summarize(index)[0])
+def _group(shards: list[Shard]) -> _Grouping:
+    forms: dict[Key, tuple[str, Counts, Spread]] = {}
+    boxes: defaultdict[Key, list[tuple[tuple[Counts, Counts], slice]]] = defaultdict(list)
+    end = 0
+    for shard in shards:
+        end += block_count(shard.header_bytes, shard.block_bytes) * SUM_BYTES
+        for piece, sums in shard.pieces_with_sums():
+            forms.setdefault(piece.key, (piece.dtype, piece.shape, piece.spread))
+            if sums:
+                stretch = slice(end, end := end + len(sums))
+                boxes[piece.key].append(((piece.offset, piece.size), stretch))
+    members: defaultdict[_Kind, list[Key]] = defaultdict(list)
+    for key, form in forms.items():
+        boxes[key].sort(key=itemgetter(0))
+        members[*form, tuple([box for box, _ in boxes[key]])].append(key)
+    listing = list(members.values())
+    groups = [(kind, [at for k in keys for _, at in boxes[k]]) for kind, keys in members.items()]
+    return _Grouping(listing, digest(msgspec.msgpack.encode(listing)), groups)
+
+
+def encode_vote(index: Index, ballot: Ballot) -> bytes:
+    body = msgspec.msgpack.encode(ballot)
     return encode_index(index, body + xxh3_64_digest(body) + len(body).to_bytes(_LENGTH_BYTES))
 
 

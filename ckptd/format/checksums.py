@@ -20,11 +20,15 @@ def block_sums(data: memoryview, block_bytes: int) -> bytes:
     return b"".join([xxh3_64_digest(data[start : start + block_bytes]) for start in starts])
 
 
-class Summer:
-    """The block sums of spans that lie end to end, from bytes that come in other portions."""
+def sums_of(data: memoryview, blocks: Iterable[slice]) -> bytes:
+    return b"".join(map(xxh3_64_digest, map(data.__getitem__, blocks)))
 
-    def __init__(self, spans: Iterable[int], block_bytes: int) -> None:
-        self._blocks = (min(block_bytes, n - at) for n in spans for at in range(0, n, block_bytes))
+
+class Summer:
+    """As `sums_of`, for blocks that lie end to end and bytes that come in other portions."""
+
+    def __init__(self, blocks: Iterable[slice]) -> None:
+        self._blocks = (block.stop - block.start for block in blocks)
         self._left = next(self._blocks, 0)
         self._state = xxh3_64()
         self._sums: list[bytes] = []

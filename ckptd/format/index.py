@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ckptd.errors import CorruptError
-from ckptd.format.checksums import SUM_BYTES, block_count, block_sums, digest
+from ckptd.format.checksums import SUM_BYTES, block_count, digest
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Box
 from ckptd.format.names import Key, SaveId
@@ -66,9 +66,14 @@ class Shard(msgspec.Struct):
     pieces: list[Piece]
     sums: bytes = b""
 
-    def compute_sums(self, image: memoryview) -> bytes:
-        spans = [(0, self.header_bytes), *((piece.start, piece.nbytes) for piece in self.pieces)]
-        return b"".join([block_sums(image[at : at + n], self.block_bytes) for at, n in spans])
+    def blocks(self) -> list[slice]:
+        """The stretch of the file that each of its sums covers."""
+        step = self.block_bytes
+        spans = [(0, self.header_bytes), *((p.start, p.start + p.nbytes) for p in self.pieces)]
+        spans = [(first, min(end, self.size)) for first, end in spans]
+        return [
+            slice(at, min(at + step, end)) for first, end in spans for at in range(first, end, step)
+        ]
 
     def pieces_with_sums(self) -> Iterator[tuple[Piece, bytes]]:
         """Raises CorruptError unless the pieces lie end to end, and each block has its sum."""

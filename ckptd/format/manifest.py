@@ -56,7 +56,7 @@ class Manifest(Summary):
     layouts: list[Layout]
     attachments: dict[str, Attachment]
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if len(self.indexes) != self.world_size:
             raise ValueError("it does not name one index for each rank")
         if not all(self.items.values()) or not all(map(is_attachment_path, self.attachments)):
@@ -100,7 +100,10 @@ def decode_manifest(data: bytes, view: type[View], where: str) -> View:
                 f"{where} is in format version {envelope.version}, and this ckptd reads version "
                 f"{VERSION}. Upgrade ckptd to open it."
             )
-        return msgspec.json.decode(body, type=view)
+        found = msgspec.json.decode(body, type=view)
+        if isinstance(found, Manifest):
+            found.check()
+        return found
     except (ValueError, RecursionError) as error:
         raise CorruptError(f"{where} is not a valid manifest: {error}") from None
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from operator import itemgetter
 
 from ckptd.errors import SaveError
@@ -11,6 +12,7 @@ from ckptd.format.geometry import Box, Shape, tiling_fault
 from ckptd.format.index import Attachment, Division, Request
 from ckptd.format.manifest import Layout, Manifest, Tensor, to_metric
 from ckptd.format.names import Key, SaveId, dotted
+from ckptd.memo import Memo
 
 # Equal copies beyond this are worth telling the user about.
 _WASTE_BYTES = 64 << 20
@@ -22,14 +24,17 @@ class Tally:
     The manifest does not depend on the order of the votes, so any daemon may write it.
     """
 
-    def __init__(self, save_id: SaveId) -> None:
+    def __init__(self, save_id: SaveId, memo: Memo | None = None) -> None:
         self._id = save_id
+        self._memo = memo or Memo()
         self._world_size = self._turn = 0
         self._requests: dict[int, Request] = {}
         self._digests: dict[int, str] = {}
         self._trees: defaultdict[str, dict[str, int]] = defaultdict(dict)
         # By the digest of a listing, its keys and the groups of each rank that has it.
-        self.listings: dict[str, Listing] = {}
+        # Those of the last save are known already.
+        self._last_listings: dict[str, Listing] = self._memo.get("listings", None, dict)
+        self.listings = dict(self._last_listings)
         self._groups: defaultdict[str, list[tuple[int, list[Group]]]] = defaultdict(list)
         self._divisions: dict[str, Division] = {}
         self._dividers: Counter[str] = Counter()
@@ -68,16 +73,20 @@ class Tally:
             raise SaveError("the state was empty on every rank")
         layouts: dict[Layout, int] = {}
         sound: set[tuple[Shape, int]] = set()
-        tensors, repeated = [], {}
-        for keys, holders in self._alike():
+        tensors: list[Tensor] = []
+        repeated: dict[Key, int] = {}
+        self._last_listings.clear()
+        self._last_listings.update({name: self.listings[name] for name in self._groups})
+        for place, (keys, holders) in enumerate(self._alike()):
             dtype, shape, layout, per_rank, repeated_bytes = assemble(keys, holders)
             number = layouts.setdefault(layout, len(layouts))
             if (shape, number) not in sound:
                 _check_tiling(keys[0], shape, layout)
                 sound.add((shape, number))
-            for place, key in enumerate(keys):
-                tensors.append(Tensor(key, dtype, shape, number, place in per_rank))
-                repeated[key] = 0 if place in per_rank else repeated_bytes
+            traits = keys, dtype, shape, number, per_rank
+            tensors += self._memo.get(("tensors", place), traits, partial(_tensors, *traits))
+            if repeated_bytes:
+                repeated |= {k: repeated_bytes for n, k in enumerate(keys) if n not in per_rank}
         requests = [self._requests[rank] for rank in range(self._world_size)]
         metrics = {name: value for r in reversed(requests) for name, value in r.metrics.items()}
         return Manifest(
@@ -99,19 +108,13 @@ class Tally:
 
     def _alike(self) -> Iterator[tuple[list[Key], list[Holder]]]:
         """The tensors, in sets that are in one group on every rank, with those ranks."""
-        places: defaultdict[Key, list[tuple[str, int, int]]] = defaultdict(list)
-        for listing in sorted(self._groups):
-            for number, keys in enumerate(self.listings[listing]):
-                for position, key in enumerate(keys):
-                    places[key].append((listing, number, position))
-        sets: defaultdict[tuple[tuple[str, int], ...], list[Key]] = defaultdict(list)
-        for key, found in places.items():
-            sets[tuple([place[:2] for place in found])].append(key)
-        for homes, keys in sets.items():
-            holders = []
-            for n, (listing, number) in enumerate(homes):
-                positions = [places[key][n][2] for key in keys]
-                holders += [Holder(r, each[number], positions) for r, each in self._groups[listing]]
+        listings = {name: self.listings[name] for name in sorted(self._groups)}
+        for keys, homes in self._memo.get("sets", list(listings), lambda: _sets(listings)):
+            holders = [
+                Holder(rank, groups[number], positions)
+                for listing, number, positions in homes
+                for rank, groups in self._groups[listing]
+            ]
             yield keys, sorted(holders, key=itemgetter(0))
 
     def _check_request(self, ballot: Ballot) -> None:
@@ -159,6 +162,28 @@ _UNEQUAL_REPLICAS = (
     "ranks that replicate state hold different lists of tensors. Replicas must agree on names, "
     "shapes and dtypes; wrap state that differs in PerRank"
 )
+
+
+def _sets(listings: dict[str, Listing]) -> list[tuple[list[Key], list[tuple[str, int, list[int]]]]]:
+    """For each set of keys: every listing that has them, their group there, and their positions."""
+    places: defaultdict[Key, list[tuple[str, int, int]]] = defaultdict(list)
+    for name, listing in listings.items():
+        for number, keys in enumerate(listing):
+            for position, key in enumerate(keys):
+                places[key].append((name, number, position))
+    sets: defaultdict[tuple[tuple[str, int], ...], list[Key]] = defaultdict(list)
+    for key, found in places.items():
+        sets[tuple([place[:2] for place in found])].append(key)
+    return [
+        (keys, [(*home, [places[key][n][2] for key in keys]) for n, home in enumerate(homes)])
+        for homes, keys in sets.items()
+    ]
+
+
+def _tensors(
+    keys: list[Key], dtype: str, shape: Shape, layout: int, per_rank: set[int]
+) -> list[Tensor]:
+    return [Tensor(key, dtype, shape, layout, n in per_rank) for n, key in enumerate(keys)]
 
 
 def _check_tiling(key: Key, shape: Shape, layout: Layout) -> None:

@@ -31,7 +31,7 @@ STRUCTURAL = frozenset((DICT, LIST, TENSOR, TIE))
 ROLES = frozenset((MODULE, OPTIMIZER, OBJECT, PER_RANK, RNG))
 MAX_DEPTH = 100
 
-_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 _PLAIN_TENSOR = [TENSOR]
 
 
@@ -64,10 +64,10 @@ def _check(nodes: list[Node], levels: int, wrappers: int) -> None:
     """Raise ValueError unless these are nodes, so that no walk over a tree has to doubt it."""
     if levels > MAX_DEPTH + 2 or wrappers > 3 * MAX_DEPTH:
         raise ValueError("it is nested too deeply")
-    if _SCALARS.issuperset(map(type, nodes)):
+    if SCALARS.issuperset(map(type, nodes)):
         return
     for node in nodes:
-        if type(node) in _SCALARS or node == _PLAIN_TENSOR:
+        if type(node) in SCALARS or node == _PLAIN_TENSOR:
             continue
         match node:
             case ["dict", list(names), list(values)] if len(names) == len(values):

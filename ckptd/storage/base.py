@@ -1,7 +1,9 @@
 """What ckptd needs of storage. tests/test_storage.py holds each back end to this."""
 
+import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
 from ckptd.storage.url import Place
@@ -11,6 +13,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MAX_READ_BYTES = 2 << 30
+_THROUGH_BYTES = 8 << 20
 _REQUESTS_AT_ONCE = 64
 # On a filesystem, so few take less time than starting threads would.
 _FASTER_IN_TURN = 8
@@ -90,8 +93,8 @@ class Storage(ABC):
         """As `put`, for the first `size` bytes of whole pages of memory."""
 
     @abstractmethod
-    def reuse_image(self, earlier: str, path: str, image: memoryview, *, via: str) -> bool:
-        """As `put_image` without writing, provided that the file `earlier` reads as `image`."""
+    def copy(self, source: str, path: str, *, via: str) -> None:
+        """As `put` without sending the bytes: by a hard link, or by a copy on the server."""
 
     @abstractmethod
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
@@ -120,6 +123,16 @@ class Storage(ABC):
 
     @abstractmethod
     def remains(self, folder: str, tombstone: str) -> bytes | None: ...
+
+    def read_through(self, path: str) -> Iterator[memoryview]:
+        """A file as it is stored and not as it is cached, each part valid until the next."""
+        memory = mmap.mmap(-1, _THROUGH_BYTES, mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)  # Direct reads into small pages cost far more.
+        buffer, size = memoryview(memory), self.size(path)
+        for at in range(0, size, _THROUGH_BYTES):
+            needed = min(_THROUGH_BYTES, size - at)
+            yield buffer[: self.read_into(path, at, buffer, needed, cached=False)]
 
     def map(self, request: Callable[[T], R], arguments: Sequence[T]) -> list[R]:
         """Make many small requests, and wait for them together."""

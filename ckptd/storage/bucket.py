@@ -13,14 +13,12 @@ from typing import Any, BinaryIO, TypeVar
 
 from obstore import exceptions
 from obstore.store import from_url
-from xxhash import xxh3_128_digest
 
 from ckptd.errors import CheckpointError, CorruptError
 from ckptd.storage.base import MAX_READ_BYTES, Storage
 from ckptd.storage.seekable import RangedFile
 from ckptd.storage.settings import TIMEOUT, from_environment, redacted
 from ckptd.storage.url import Url
-from ckptd.threads import map_in_threads
 
 T = TypeVar("T")
 
@@ -148,23 +146,8 @@ class BucketStorage(Storage):
 
         self._request(upload, may_be_absent=False)
 
-    def reuse_image(self, earlier: str, path: str, image: memoryview, *, via: str) -> bool:
-        """By a copy on the server. It is read first, since damage there leaves the ETag alone."""
-
-        def is_same(at: int) -> bool:
-            expected = image[at : at + _PART_BYTES]
-            found = self._range(earlier, at, len(expected))
-            return xxh3_128_digest(found) == xxh3_128_digest(expected)
-
-        with suppress(OSError):
-            before, starts = self._head(earlier), range(0, len(image), _PART_BYTES)
-            if before["size"] == len(image) and all(
-                map_in_threads(is_same, starts, _PARTS_AT_ONCE)
-            ):
-                self._request(lambda: self._store.copy(self._key(earlier), self._key(path)))
-                is_unchanged = self._head(earlier)["e_tag"] == before["e_tag"]
-                return is_unchanged and self.size(path) == len(image)
-        return False
+    def copy(self, source: str, path: str, *, via: str) -> None:
+        self._request(lambda: self._store.copy(self._key(source), self._key(path)))
 
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
         failures: list[BaseException] = []
@@ -203,11 +186,11 @@ class BucketStorage(Storage):
         self, folder: str, marker: str, tombstone: str, is_meant: Callable[[bytes], bool]
     ) -> None:
         """The record is outside the folder, so that a slow publisher cannot bring it back."""
-        data, record = self.read(f"{folder}/{marker}"), f"{_REMOVED}/{folder}"
+        record = f"{_REMOVED}/{folder}"
         if self.remains(folder, tombstone) is not None:
             # What has come since may be somebody's copy from a backup.
             self._delete(self._keys_under(folder, self._head(record)["last_modified"]))
-        elif data is not None and is_meant(data):
+        elif (data := self.read(f"{folder}/{marker}")) is not None and is_meant(data):
             self.put(record, b"", via="")
             self._delete(self._keys_under(folder))
 

@@ -6,7 +6,11 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+from ckptd.threads import map_in_threads
+
 _WRITE_BYTES = 32 << 20
+# A few vast files would leave a disk's queue short.
+_BYTES_FOR_A_THREAD = 512 << 20
 
 
 def set_direct(fd: int, direct: bool) -> None:
@@ -16,10 +20,14 @@ def set_direct(fd: int, direct: bool) -> None:
 
 
 def write_all(fd: int, data: memoryview, offset: int, progress: Callable[[], None]) -> None:
-    done = 0
-    while done < len(data):
-        done += _transfer(os.pwritev, fd, data[done : done + _WRITE_BYTES], offset + done)
-        progress()
+    def write(done: int) -> None:
+        end = min(done + _WRITE_BYTES, len(data))
+        while done < end:
+            done += _transfer(os.pwritev, fd, data[done:end], offset + done)
+            progress()
+
+    threads = 1 + len(data) // _BYTES_FOR_A_THREAD
+    map_in_threads(write, range(0, len(data), _WRITE_BYTES), threads, join_in=True)
 
 
 def read_all(fd: int, buffer: memoryview, offset: int, needed: int) -> int:

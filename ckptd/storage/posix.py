@@ -13,13 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from xxhash import xxh3_128_digest
-
 from ckptd.errors import CorruptError
 from ckptd.storage.base import MAX_READ_BYTES, Storage
 from ckptd.storage.direct import read_all, set_direct, write_all
-
-_COMPARED_BYTES = 8 << 20
 
 
 class PosixStorage(Storage):
@@ -108,14 +104,12 @@ class PosixStorage(Storage):
             self._write(temporary, pages, image_size=size, progress=progress)
             os.rename(temporary, self.root / path)
 
-    def reuse_image(self, earlier: str, path: str, image: memoryview, *, via: str) -> bool:
-        """By a hard link. What is compared is the link, and what is on the disk, not in a cache."""
-        with suppress(OSError), self._temporary(via) as temporary:
-            os.link(self.root / earlier, temporary, follow_symlinks=False)
-            if not temporary.is_symlink() and _holds(temporary, image):
-                os.rename(temporary, self.root / path)
-                return True
-        return False
+    def copy(self, source: str, path: str, *, via: str) -> None:
+        with self._temporary(via) as temporary:
+            os.link(self.root / source, temporary, follow_symlinks=False)
+            with _opened(temporary, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW) as fd:
+                os.fsync(fd)  # For its count of links.
+            os.rename(temporary, self.root / path)
 
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -199,19 +193,6 @@ class PosixStorage(Storage):
             write_all(fd, data, 0, progress)
             if durable:
                 os.fsync(fd)
-
-
-def _holds(path: Path, image: memoryview) -> bool:
-    buffer = memoryview(mmap.mmap(-1, _COMPARED_BYTES, mmap.MAP_PRIVATE))
-    with _opened_file(path) as fd:
-        set_direct(fd, True)
-        for at in range(0, len(image), _COMPARED_BYTES):
-            expected = image[at : at + _COMPARED_BYTES]
-            found = buffer[: read_all(fd, buffer, at, len(expected))]
-            if xxh3_128_digest(found) != xxh3_128_digest(expected):
-                return False
-        os.fsync(fd)  # For its count of links.
-        return os.fstat(fd).st_size == len(image)
 
 
 def _write_pages(

@@ -17,6 +17,7 @@ from ckptd.catalog.reader import Reader
 from ckptd.catalog.source import Blocks
 from ckptd.catalog.watch import Watch
 from ckptd.format import tree
+from ckptd.format.checksums import sums_of
 from ckptd.format.geometry import Box
 from ckptd.format.image import lay_out
 from ckptd.format.index import Index, Piece, Request, Shard
@@ -39,7 +40,7 @@ def hand_over(root, save_id, rank, name=None, overwrite=False):
     header = lay_out([piece], ["w"])
     image = memoryview((header + bytes([*save_id, rank, 1])).ljust(2 * len(header), b"\0"))
     shard = Shard(shard_path("tensors", rank, 0), len(header) + 4, len(header), 4096, [piece])
-    shard.sums = shard.compute_sums(image)
+    shard.sums = sums_of(image, shard.blocks())
     request = Request(step, name, overwrite, {}, 0.0)
     items = {"": tree.encode_tree([tree.DICT, ["w"], [[tree.TENSOR]]])}
     try:

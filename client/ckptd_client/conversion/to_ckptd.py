@@ -37,7 +37,7 @@ def write_ckptd(contents: Contents, output: Output, max_shard_bytes: int) -> Non
 
     def hashed(path: str, windows: Iterator[memoryview]) -> Iterator[memoryview]:
         shard = shards[path]
-        summer = Summer([shard.header_bytes, *(p.nbytes for p in shard.pieces)], shard.block_bytes)
+        summer = Summer(shard.blocks())
         for window in windows:
             summer.add(window)
             yield window
@@ -56,7 +56,8 @@ def write_ckptd(contents: Contents, output: Output, max_shard_bytes: int) -> Non
         divisions={},
         attachments={path: Attachment(len(data), digest(data)) for path, data in files.items()},
     )
-    vote, (ballot, listing), tally = encode_vote(index), summarize(index), Tally(index.id)
+    (ballot, listing), tally = summarize(index), Tally(index.id)
+    vote = encode_vote(index, ballot)
     tally.listings[ballot.listing] = listing
     tally.add(ballot, vote[-DIGEST_CHARS:].decode())
     output.write_small({**files, index_path(0): vote, MANIFEST: encode_manifest(tally.manifest())})

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ckptd import protocol
 from ckptd.errors import SaveError
+from ckptd.memo import Memo
 from ckptd.storage import Place
 from ckptd_client.link.link import Link
 from ckptd_client.ranks import Ranks
@@ -60,6 +61,7 @@ class Saver:
         self._link = link
         self._stager = stager
         self._overlap = overlap
+        self._memo = Memo()
         self._flights: list[Flight] = []
         self._last_committed: list[futures.Future[bool]] = []
         self._removals: list[Removal] = []
@@ -70,7 +72,7 @@ class Saver:
     def prepare(self, state: Mapping[str, Any]) -> None:
         self.join()  # Or their buffers would be allocated a second time.
         with self._turn() as signals:
-            flat = flatten(state, self._ranks, self._overlap)
+            flat = flatten(state, self._ranks, self._overlap, self._memo)
             if self._ranks.rank == 0:
                 companions(state)
             self._stager.begin(self._stager.plan(flat), flat, _Rehearsal(self._link, signals))
@@ -87,7 +89,7 @@ class Saver:
             try:
                 request, export_to = make_request(call), export_destination(call)
                 flight.name, attachments = request.name, make_attachments(call.files)
-                flat = flatten(call.state, self._ranks, self._overlap)
+                flat = flatten(call.state, self._ranks, self._overlap, self._memo)
                 if self._ranks.rank == 0:
                     attachments = companions(call.state) | attachments
                 else:

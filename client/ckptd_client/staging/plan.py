@@ -34,6 +34,9 @@ _MAX_PIECES = 50_000
 # These bound the descriptors that a state of very many items or boxes needs.
 _MAX_FOLDERS = 32
 _MAX_LANES = 8
+# Copying a tensor costs as much as this many more bytes, and starting a thread pays from this many.
+_CALL_BYTES, _THREAD_BYTES = 8 << 10, 8 << 20
+_TORCH_GRAIN = 32768
 
 
 class _Segment(NamedTuple):
@@ -59,7 +62,10 @@ class _Lane(NamedTuple):
 class Batch:
     """Pieces that one fused copy can move."""
 
-    def __init__(self, dtype: torch.dtype, segments: list[_Segment]) -> None:
+    def __init__(self, dtype: torch.dtype, segments: list[_Segment], is_serial: bool) -> None:
+        work = sum(segment.piece.nbytes + _CALL_BYTES for segment in segments)
+        # How many it pays to share it among, on the CPU.
+        self.threads = 1 + is_serial * (work // _THREAD_BYTES)
         self._carrier = carrier(dtype)
         self._reinterpret = self._carrier != dtype
         self._leaves = [segment.leaf for segment in segments]
@@ -211,12 +217,18 @@ def _part(
     header = lay_out(pieces, names)
     size = pieces[-1].start + pieces[-1].nbytes
     # One odd tensor in a list would cost all the others their fused copy.
-    alike: defaultdict[tuple[torch.dtype, bool], list[_Segment]] = defaultdict(list)
+    alike: defaultdict[tuple[torch.dtype, bool, bool], list[_Segment]] = defaultdict(list)
     for segment in segments:
         if segment.piece.nbytes:
             tensor = tensors[segment.leaf]
             source = view_of(tensor, segment.cut) if segment.cut else tensor
-            alike[tensor.dtype, source.is_contiguous()].append(segment)
+            alike[tensor.dtype, source.is_contiguous(), _is_serial(source)].append(segment)
     shard = msgspec.msgpack.encode(Shard(path, size, len(header), BLOCK_BYTES, pieces))
-    batches = [Batch(dtype, group) for (dtype, _), group in alike.items()]
+    batches = [Batch(dtype, group, is_serial) for (dtype, _, is_serial), group in alike.items()]
     return Part(number, path, names, lane.device, lane.deferred, header, size, shard, batches)
+
+
+def _is_serial(tensor: torch.Tensor) -> bool:
+    """Whether torch copies it on one thread, as it does on the CPU if it is small or transposed."""
+    is_transposed = tensor.ndim == 2 and tensor.stride(0) == 1
+    return tensor.is_cpu and (tensor.numel() <= _TORCH_GRAIN or is_transposed)

@@ -11,7 +11,7 @@ from ckptd.errors import SaveError
 from ckptd.format.image import aligned
 from ckptd_client.staging import cuda
 from ckptd_client.staging.buffer import Buffer
-from ckptd_client.staging.hashing import competes_for_cores
+from ckptd_client.staging.cpu import competes_for_cores
 from ckptd_client.staging.plan import Part, Plan
 
 _log = logging.getLogger("ckptd")

@@ -14,7 +14,7 @@ class Scratch:
     """The memory goes back to torch's allocator between saves. The views of it are kept."""
 
     def __init__(self, part: Part, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         self._size = part.size
         self.image = torch.empty(0, dtype=torch.uint8, device=part.device)
         self.views: list[list[torch.Tensor]] | None = None
@@ -23,7 +23,7 @@ class Scratch:
         """Return False if the device has no room after all."""
         storage = self.image.untyped_storage()
         try:
-            self._gpu.resize(storage, self._size)
+            self.gpu.resize(storage, self._size)
         except torch.OutOfMemoryError:
             return False
         if self.views is None:
@@ -33,7 +33,7 @@ class Scratch:
 
     def give_back(self) -> None:
         """Only once no copy is in flight."""
-        self._gpu.resize(self.image.untyped_storage(), 0)
+        self.gpu.resize(self.image.untyped_storage(), 0)
 
 
 class Headroom:

@@ -19,8 +19,8 @@ import torch
 
 from ckptd.format.geometry import Box, split
 from ckptd_client.staging import cuda
+from ckptd_client.staging.cpu import Tensors, copy_part
 from ckptd_client.staging.cuda import Gpu
-from ckptd_client.staging.hashing import copy_and_hash, pays_to_hash
 from ckptd_client.staging.plan import Part
 from ckptd_client.staging.pool import Pool, Slot
 from ckptd_client.staging.scratch import Scratch
@@ -30,8 +30,6 @@ from ckptd_client.state.tensors import view_of
 CHUNK_BYTES = 32 << 20
 # Smaller tensors are queued several at a time, to spare each its round trip.
 _SMALL_PER_CHUNK = 128
-
-Tensors = list[torch.Tensor]
 
 
 @dataclass
@@ -82,14 +80,14 @@ class Snapshot:
                 self._deferred[part] = self._sources(part)
             else:
                 self._copy_straight(part)
+                if not self.gpus:
+                    self._hand_over()  # The disk can then work while the rest is copied.
         for gpu in self.gpus:
             gpu.hold_compute(gpu.mark())
         self._capture(deferred=True)
         self._captured = {gpu: gpu.mark() for gpu in self.gpus}
         if not self._deferred:
             self._deferred_read.set()
-        if not self.gpus:
-            self._hand_over()
 
     def finish(self) -> None:
         """On any thread: the rest, until every part has been handed over."""
@@ -97,15 +95,19 @@ class Snapshot:
         for gpu, event in self._captured.items():
             gpu.wait(event)  # Asleep, where a blocking copy would spin.
         for part, sources in self._deferred.items():
-            slot = self._acquire(part).slot
-            for targets, batch in zip(slot.views, sources, strict=True):
-                self._copy_behind_training(part, targets, batch)
+            staged = self._acquire(part)
+            if its_gpu := self._gpu_of[part]:
+                for targets, batch in zip(staged.slot.views, sources, strict=True):
+                    _drain(its_gpu, targets, batch)
+            else:
+                staged.sums = copy_part(part, staged.slot.buffer, staged.slot.views, sources)
+                self._hand_over()
         self._deferred_read.set()
         self._hand_over()
         for part, scratch in self.scratch.items():
             data = slice(len(part.header), part.size)
             target = self._acquire(part).slot.buffer.tensor[data]
-            self._copy_behind_training(part, [target], [scratch.image[data]])
+            _drain(scratch.gpu, [target], [scratch.image[data]])
             scratch.give_back()
             self._hand_over()
 
@@ -134,34 +136,15 @@ class Snapshot:
     def _capture(self, *, deferred: bool) -> None:
         for part, scratch in self.scratch.items():
             if part.deferred == deferred:
-                self._queue(part, scratch.views or [], self._sources(part))
+                _queue(scratch.gpu, scratch.views or [], self._sources(part))
 
     def _copy_straight(self, part: Part) -> None:
         staged, sources, gpu = self._acquire(part), self._sources(part), self._gpu_of[part]
-        if not self.gpus and pays_to_hash(part, sources):
-            staged.sums = copy_and_hash(part, staged.slot.buffer, staged.slot.views, sources)
+        if gpu:
+            _queue(gpu, staged.slot.views, sources)
+            staged.event = gpu.mark()
         else:
-            self._queue(part, staged.slot.views, sources)
-            staged.event = gpu and gpu.mark()
-
-    def _queue(self, part: Part, views: list[Tensors], sources: list[Tensors]) -> None:
-        gpu = self._gpu_of[part]
-        for targets, batch in zip(views, sources, strict=True):
-            (gpu.copy if gpu else torch._foreach_copy_)(targets, batch)
-
-    def _copy_behind_training(self, part: Part, targets: Tensors, sources: Tensors) -> None:
-        gpu = self._gpu_of[part]
-        if gpu is None:
-            torch._foreach_copy_(targets, sources)
-            return
-        pairs = list(zip(targets, sources, strict=True))
-        small = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK <= CHUNK_BYTES]
-        large = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK > CHUNK_BYTES]
-        for start in range(0, len(small), _SMALL_PER_CHUNK):
-            gpu.copy(*map(list, zip(*small[start : start + _SMALL_PER_CHUNK], strict=True)))
-            gpu.wait(gpu.mark())
-        if large:
-            gpu.copy_in_turn(*(list(_chunks(side)) for side in zip(*large, strict=True)))
+            staged.sums = copy_part(part, staged.slot.buffer, staged.slot.views, sources)
 
     def _acquire(self, part: Part) -> Staged:
         self._sink.check()
@@ -177,6 +160,23 @@ class Snapshot:
                 gpu.wait(staged.event)
             del self._filled[0]
             self._sink.hand_over(staged, partial(self._pool.release, staged.slot))
+
+
+def _queue(gpu: Gpu, views: list[Tensors], sources: list[Tensors]) -> None:
+    for targets, batch in zip(views, sources, strict=True):
+        gpu.copy(targets, batch)
+
+
+def _drain(gpu: Gpu, targets: Tensors, sources: Tensors) -> None:
+    """Copy to the host behind training, leaving gaps for its own copies."""
+    pairs = list(zip(targets, sources, strict=True))
+    small = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK <= CHUNK_BYTES]
+    large = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK > CHUNK_BYTES]
+    for start in range(0, len(small), _SMALL_PER_CHUNK):
+        gpu.copy(*map(list, zip(*small[start : start + _SMALL_PER_CHUNK], strict=True)))
+        gpu.wait(gpu.mark())
+    if large:
+        gpu.copy_in_turn(*(list(_chunks(side)) for side in zip(*large, strict=True)))
 
 
 def _chunks(tensors: tuple[torch.Tensor, ...]) -> Iterator[torch.Tensor]:

@@ -2,7 +2,8 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
+from operator import setitem
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +12,24 @@ from ckptd.errors import SaveError
 from ckptd.format import tree
 from ckptd.format.names import BARE, Key
 from ckptd.format.tree import Node
+from ckptd.memo import Memo
 from ckptd_client.ranks import Ranks, members_of
 from ckptd_client.state import codecs, optimizers
+from ckptd_client.state.bulk import in_bulk
 from ckptd_client.state.companions import is_processor
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded, undeclared
 from ckptd_client.state.leaves import COPY, OWN, Holding, Leaf, Leaves, refusal
-from ckptd_client.state.modules import as_modules, survey
+from ckptd_client.state.modules import Surveyed, as_modules, survey
+from ckptd_client.state.nests import (
+    FEWEST_TENSORS,
+    Nest,
+    are_many_tensors,
+    layouts_of,
+    outline_of,
+    settle,
+)
 from ckptd_client.state.objects import accessors, holds_object, is_stateful_loader
-from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Owner, Unwrapped
+from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Member, Unwrapped
 from ckptd_client.state.rng import RNG
 from ckptd_client.state.tensors import PLAIN, UnsupportedError, is_dtensor
 
@@ -32,23 +43,18 @@ class Flat(NamedTuple):
     tensors: list[torch.Tensor]
 
 
-def flatten(state: Mapping[str, Any], ranks: Ranks, overlap: bool) -> Flat:
+def flatten(
+    state: Mapping[str, Any], ranks: Ranks, overlap: bool, memo: Memo | None = None
+) -> Flat:
+    """`memo` makes it quicker for a state like the last, with the same `ranks` and `overlap`."""
     if not isinstance(state, Mapping):
         raise SaveError(f"state must be a dict such as {{'model': model}}, not {type(state)}.")
-    walk = _Walk(ranks, overlap)
-    items: dict[str, Node] = {}
-    bare: dict[str, Node] = {}
-    for name, value in state.items():
+    for name in state:
         if type(name) is not str or not name or not name.isprintable():
             raise SaveError(f"The names in state must be printable strings, unlike {name!r}.")
-        if type(value) not in PLAIN and is_processor(undeclared(value)):
-            continue  # It is saved as files.
-        node = walk.node(value, (name,), COPY)
-        is_bare = tree.tag_of(tree.peel(node)) not in (tree.DICT, tree.LIST)
-        (bare if is_bare else items)[name] = node
+    walk = _Walk(Leaves(ranks), overlap, memo)
+    items = walk.items(state)
     walk.finish()
-    if bare:
-        items[BARE] = [tree.DICT, list(bare), list(bare.values())]
     encoded = {name: tree.encode_tree(node) for name, node in items.items()}
     return Flat(encoded, walk.found.leaves, walk.found.tensors)
 
@@ -59,7 +65,7 @@ def label_of(name: object, key: Key) -> str | int:
 
 
 def _key_node(name: object, key: Key) -> Node:
-    walk = _Walk(None, False)
+    walk = _Walk(Leaves(None), overlap=False, is_key=True)
     node = walk.node(name, key, COPY)
     if walk.found.leaves or isinstance(name, torch.nn.Module):
         raise refusal(key, "it has tensors or modules for keys. Key it by name")
@@ -67,11 +73,30 @@ def _key_node(name: object, key: Key) -> Node:
 
 
 class _Walk:
-    def __init__(self, ranks: Ranks | None, overlap: bool) -> None:
-        self.found = Leaves(ranks)
+    def __init__(
+        self, found: Leaves, overlap: bool, memo: Memo | None = None, is_key: bool = False
+    ) -> None:
+        self.found = found
         self._overlap = overlap
-        self._owners: dict[int, Owner] = {}
-        self._postponed: list[tuple[Node, Callable[[], list[Node]]]] = []
+        self._memo = memo
+        # A key's node goes into a path, and so cannot be encoded ahead.
+        self._is_key = is_key
+        self._surveyed: list[Surveyed] = []
+        self._postponed: list[Callable[[], None]] = []
+        self._nests: list[Nest] = []
+
+    def items(self, state: Mapping[str, Any]) -> dict[str, Node]:
+        if are_many_tensors(list(state.values())):
+            return {BARE: self._dict(state, (), COPY, False)}
+        items: dict[str, Node] = {}
+        bare: dict[str, Node] = {}
+        for name, value in state.items():
+            if type(value) not in PLAIN and is_processor(undeclared(value)):
+                continue  # It is saved as files.
+            node = self.node(value, (name,), COPY)
+            is_bare = tree.tag_of(tree.peel(node)) not in (tree.DICT, tree.LIST)
+            (bare if is_bare else items)[name] = node
+        return items | ({BARE: [tree.DICT, list(bare), list(bare.values())]} if bare else {})
 
     def node(self, value: Any, key: Key, holding: Holding, deferred: bool = False) -> Node:
         kind = type(value)
@@ -93,16 +118,32 @@ class _Walk:
             raise refusal(key, str(error)) from None
 
     def finish(self) -> None:
-        while self._postponed:  # Emptied, so that no cycle keeps tensors alive.
-            node, walk = self._postponed.pop(0)
-            node[1:] = walk()
-
-    def _postpone(self, tag: str, walk: Callable[[], list[Node]]) -> Node:
         """Optimizers wait until every parameter's module has been seen, and generators until
         every state_dict() that might draw from them has run.
         """
-        self._postponed.append(([tag, [tree.DICT, [], []]], walk))
-        return self._postponed[-1][0]
+        while self._postponed:  # Emptied, so that no cycle keeps tensors alive.
+            self._postponed.pop(0)()
+        if self._memo:
+            nests, self._nests = self._nests, []
+            settle(nests, self.found, self._memo)
+            self._memo.end_round()
+
+    def _fill(
+        self,
+        slots: list[tuple[Node, int]],
+        walk: Callable[["_Walk"], list[Node]],
+        key: Key,
+        nest: tuple[object, list[Any]] | None,
+    ) -> None:
+        """Put what `walk` gives in the slots: now, or at the end if it is a nest's."""
+        if nest:
+            overlap, (outline, tensors) = self._overlap, nest
+            self._nests.append(
+                Nest(key, tensors, outline, lambda into: walk(_Walk(into, overlap)), slots)
+            )
+        else:
+            for (parent, index), node in zip(slots, walk(self), strict=True):
+                parent[index] = node
 
     def _other(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
         kind = type(value)
@@ -114,10 +155,14 @@ class _Walk:
             parts = optimizers.as_optimizers(value)
             states = [part.state_dict() for part in parts]
             if parts and all(map(optimizers.is_standard, states)):
-                walk = partial(self._optimizer, parts, states, key, holding)
-                return self._postpone(tree.OPTIMIZER, walk)
+                node: Node = [tree.OPTIMIZER, _empty_dict(), type(parts[0].optimizer).__name__, {}]
+                self._postponed.append(partial(self._optimizer, node, parts, states, key, holding))
+                return node
         if kind is list:
-            return [tree.LIST, self._elements(value, key, holding, deferred)]
+            return self._in_bulk(value) or [
+                tree.LIST,
+                [self.node(child, (*key, n), holding, deferred) for n, child in enumerate(value)],
+            ]
         if kind is OrderedDict and hasattr(value, "_metadata"):
             versions = self._versions(value._metadata, key)
             return [tree.MODULE, self._dict(value, key, holding, deferred), versions, []]
@@ -140,7 +185,11 @@ class _Walk:
             members = None if value.group is None else members_of(value.group)
             return self.node(value.value, key, self.found.replicated(members, COPY), deferred)
         if isinstance(value, RNG):
-            return self._postpone(tree.RNG, lambda: [self.node(value.state_dict(), key, holding)])
+            node = [tree.RNG, _empty_dict()]
+            self._postponed.append(
+                lambda: setitem(node, 1, self.node(value.state_dict(), key, holding))
+            )
+            return node
         if holding is COPY and is_stateful_loader(value):
             # Equal positions on all ranks would still mean other data in another world.
             return self.node(PerRank(value), key, holding)
@@ -151,7 +200,27 @@ class _Walk:
             "values, give it state_dict and load_state_dict, or call register_codec"
         )
 
+    def _in_bulk(self, value: Any) -> Node | None:
+        return None if self._is_key else in_bulk(value)
+
     def _dict(self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool) -> Node:
+        if len(value) < FEWEST_TENSORS:
+            return [tree.DICT, *self._pairs(value, key, holding, deferred)]
+        if node := self._in_bulk(value):
+            return node
+        node, value = _empty_dict(), dict(value)
+        nest = outline_of(value) if self._memo else None
+        self._fill(
+            [(node, 1), (node, 2)],
+            lambda walk: walk._pairs(value, key, holding, deferred),
+            key,
+            nest and ((nest[0], holding, deferred), nest[1]),
+        )
+        return node
+
+    def _pairs(
+        self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool
+    ) -> list[Node]:
         names = labels = list(value)
         if not all(type(name) is str and name.isascii() for name in names):
             names = [name if _is_small_int(name) else _key_node(name, key) for name in names]
@@ -161,37 +230,38 @@ class _Walk:
             self.node(child, (*key, label), holding, deferred)
             for label, child in zip(labels, value.values(), strict=True)
         ]
-        return [tree.DICT, names, nodes]
-
-    def _elements(
-        self, values: list[Any], key: Key, holding: Holding, deferred: bool
-    ) -> list[Node]:
-        # Long lists of numbers, such as a sampler's order, are common and need no walk.
-        kinds = set(map(type, values))
-        if kinds <= _ALWAYS_PLAIN or (
-            kinds == {int} and min(values) in _INT64 and max(values) in _INT64
-        ):
-            return values.copy()
-        return [self.node(child, (*key, n), holding, deferred) for n, child in enumerate(values)]
+        return [names, nodes]
 
     def _modules(self, modules: list[torch.nn.Module], key: Key, holding: Holding) -> Node:
-        names, nodes, buffers, versions = [], [], [], {}
-        for module in modules:
-            state, found = survey(module)
+        surveyed = []
+        versions: dict[str, Any] = {}
+        for state, found in map(survey, modules):
+            surveyed.append(Surveyed(key, found, list(state.values())))
+            metadata = getattr(state, "_metadata", {})
+            versions |= {found.prefixes.get(raw, raw): each for raw, each in metadata.items()}
+        self._surveyed += surveyed
+        values = [value for each in surveyed for value in each.values]
+        outline = [each.survey for each in surveyed], holding
+        nest = (outline, values) if self._memo and are_many_tensors(values) else None
+        node = _empty_dict()
+        self._fill(
+            [(node, 1), (node, 2)], lambda walk: walk._entries(surveyed, key, holding), key, nest
+        )
+        buffers = [name for each in surveyed for name in each.survey.buffers]
+        return [tree.MODULE, node, self._versions(versions, key), buffers]
+
+    def _entries(self, surveyed: list[Surveyed], key: Key, holding: Holding) -> list[Node]:
+        names, nodes = [], []
+        for _, found, values in surveyed:
             replicas, held = None, holding
-            for entry, value in zip(found.entries, state.values(), strict=True):
+            for entry, value in zip(found.entries, values, strict=True):
                 if entry.replicas is not replicas:
                     replicas, held = entry.replicas, self.found.replicated(entry.replicas, holding)
                 deferred = self._overlap and entry.waits_for_step
                 names.append(entry.name)
                 nodes.append(self.node(value, (*key, entry.name), held, deferred))
-                if entry.is_parameter and id(value) not in self._owners:
-                    self._owners[id(value)] = Owner(key, entry)
-            buffers += found.buffers
-            for prefix, metadata in getattr(state, "_metadata", {}).items():
-                versions[found.prefixes.get(prefix, prefix)] = metadata
         _check_distinct(names, key)
-        return [tree.MODULE, [tree.DICT, names, nodes], self._versions(versions, key), buffers]
+        return [names, nodes]
 
     def _versions(self, metadata: dict[str, Any], key: Key) -> Node:
         """A module's metadata is nearly always a version alone, which then stands for it."""
@@ -204,13 +274,41 @@ class _Walk:
         return [tree.DICT, list(metadata), nodes]
 
     def _optimizer(
-        self, parts: list[Unwrapped], states: list[Any], key: Key, holding: Holding
+        self, node: Node, parts: list[Unwrapped], states: list[Any], key: Key, holding: Holding
+    ) -> None:
+        surveyed = list(self._surveyed)
+        members = cache(lambda: optimizers.members_by_part(parts, surveyed))
+        lineup = optimizers.lineup(parts, surveyed)
+        names = (self._memo or Memo()).get(
+            ("names", key),
+            lineup,
+            lambda: [[member.name for member in each] for each in members()],
+        )
+        groups, extras = [], {}
+        for state, its_names in zip(states, names, strict=True):
+            groups += [{**g, PARAMS: [its_names[n] for n in g[PARAMS]]} for g in state[GROUPS]]
+            extras.update({n: v for n, v in state.items() if n not in (STATE, GROUPS)})
+        moments, nest = _empty_dict(), None
+        if self._memo and len(parts) == 1 and (nest := outline_of(states[0][STATE])):
+            nest = [nest[0], lineup, layouts_of(parts[0].parameters), holding], nest[1]
+        slots = [(moments, 1), (moments, 2), (node, 3)]
+        self._fill(
+            slots, lambda walk: walk._moments(parts, states, members(), key, holding), key, nest
+        )
+        labels, rest = self._pairs({GROUPS: groups, **extras}, key, holding, False)
+        node[1] = [tree.DICT, [STATE, *labels], [moments, *rest]]
+
+    def _moments(
+        self,
+        parts: list[Unwrapped],
+        states: list[Any],
+        members_by_part: list[list[Member]],
+        key: Key,
+        holding: Holding,
     ) -> list[Node]:
-        everyone = optimizers.members_of_all(parts, self._owners)
-        stateful, nodes, groups, extras = [], [], [], {}
+        stateful, nodes = [], []
         table: dict[str | int, list[Any]] = {}
-        for part, state in zip(parts, states, strict=True):
-            members = [everyone[id(parameter)] for parameter in part.parameters]
+        for part, state, members in zip(parts, states, members_by_part, strict=True):
             for parameter, owner, position, name in members:
                 table[name] = [position, tuple(parameter.shape), owner and owner.key]
             for place, values in state[STATE].items():
@@ -224,12 +322,12 @@ class _Walk:
                 stateful.append(name)
                 held = self.found.replicated(replicas, holding)
                 nodes.append(self.node(values, (*key, STATE, name), held, self._overlap))
-            groups += [{**g, PARAMS: [members[n].name for n in g[PARAMS]]} for g in state[GROUPS]]
-            extras.update({n: v for n, v in state.items() if n not in (STATE, GROUPS)})
         _check_distinct(stateful, key)
-        _, names, rest = self._dict({GROUPS: groups, **extras}, key, holding, False)
-        body = [tree.DICT, [STATE, *names], [[tree.DICT, stateful, nodes], *rest]]
-        return [body, type(parts[0].optimizer).__name__, table]
+        return [stateful, nodes, table]
+
+
+def _empty_dict() -> Node:
+    return [tree.DICT, [], []]
 
 
 def _is_local_part(value: object) -> bool:

@@ -44,6 +44,13 @@ class Leaves:
         self._all_at: dict[int, list[int]] = {}
         self._sharded: dict[tuple[object, int], tuple[Key, object]] = {}
 
+    def empty_like(self) -> "Leaves":
+        return Leaves(self._ranks)
+
+    def tokens(self) -> set[int]:
+        """The addresses and ids by which a later tensor could be tied to one of these."""
+        return {*self._first_at, *(value_id for _, value_id in self._sharded)}
+
     def add_plain(self, tensor: torch.Tensor, key: Key, holding: Holding, deferred: bool) -> Node:
         try:
             address, size = tensor.data_ptr(), tensor.shape

@@ -2,12 +2,13 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from ckptd.format.names import Key
 from ckptd_client.ranks import members_of
 from ckptd_client.state.tensors import UnsupportedError
 
@@ -39,6 +40,14 @@ class Survey:
     # From the prefixes of its state dict's _metadata to their unwrapped forms.
     prefixes: dict[str, str]
     takes_keep_vars: bool
+
+
+class Surveyed(NamedTuple):
+    """A module, as a walk over the state found it."""
+
+    key: Key
+    survey: Survey
+    values: list[Any]
 
 
 _surveys: WeakKeyDictionary[nn.Module, Survey] = WeakKeyDictionary()

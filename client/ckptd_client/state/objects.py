@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ckptd.format.tree import MAX_DEPTH
-
-_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+from ckptd.format.tree import MAX_DEPTH, SCALARS
 
 
 class Accessors(NamedTuple):
@@ -35,11 +33,11 @@ def accessors(value: Any) -> Accessors | None:
 
 def holds_object(value: Any, leaves: Any = (), depth: int = 0) -> bool:
     """Whether it is, or holds, an object with state of its own or an instance of `leaves`."""
-    if type(value) in _SCALARS or depth > MAX_DEPTH:
+    if type(value) in SCALARS or depth > MAX_DEPTH:
         return False
     if isinstance(value, Mapping | list | tuple):
         children = value.values() if isinstance(value, Mapping) else value
-        return not set(map(type, children)) <= _SCALARS and any(
+        return not set(map(type, children)) <= SCALARS and any(
             holds_object(child, leaves, depth + 1) for child in children
         )
     return isinstance(value, leaves) or accessors(value) is not None

@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptd.format.names import Key, dotted
-from ckptd_client.state.modules import Entry
+from ckptd_client.state.modules import Entry, Surveyed
 from ckptd_client.state.tensors import localize
 
 STATE, GROUPS = "state", "param_groups"
@@ -78,6 +78,26 @@ def members_of_all(parts: list[Unwrapped], owners: dict[int, Owner]) -> dict[int
         id(p): Member(p, owner, n, (owner.key if qualify else owner.entry.name) if owner else n)
         for n, (p, owner) in enumerate(zip(parameters, found, strict=True))
     }
+
+
+def members_by_part(parts: list[Unwrapped], modules: list[Surveyed]) -> list[list[Member]]:
+    owners: dict[int, Owner] = {}
+    for key, survey, values in modules:
+        for entry, value in zip(survey.entries, values, strict=True):
+            if entry.is_parameter and id(value) not in owners:
+                owners[id(value)] = Owner(key, entry)
+    everyone = members_of_all(parts, owners)
+    return [[everyone[id(parameter)] for parameter in part.parameters] for part in parts]
+
+
+def lineup(parts: list[Unwrapped], modules: list[Surveyed]) -> object:
+    """All that `members_by_part` depends on, with no tensor in it."""
+    groups = [
+        (bool(part.zero), [list(map(id, group[PARAMS])) for group in optimizer.param_groups])
+        for part in parts
+        for optimizer in (part.optimizer, part.outermost)
+    ]
+    return groups, [(key, survey, list(map(id, values))) for key, survey, values in modules]
 
 
 def shard_of(parameter: torch.Tensor) -> list[list[int]]:

@@ -29,10 +29,13 @@ class Local(NamedTuple):
     is_sharded: bool = True
 
 
-def is_dtensor(value: object) -> bool:
+def dtensor_type() -> type | None:
     # Importing the module is slow, and no DTensor exists until somebody has.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_dtensor(value: object) -> bool:
+    return isinstance(value, dtensor_type() or ())
 
 
 def localize(value: Any) -> Local:
@@ -61,10 +64,10 @@ def carrier(dtype: torch.dtype) -> torch.dtype:
 
 def same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors that start at one address are the same values."""
-    return a is b or _view_traits(a) == _view_traits(b)
+    return a is b or view_traits(a) == view_traits(b)
 
 
-def _view_traits(t: torch.Tensor) -> tuple[object, ...]:
+def view_traits(t: torch.Tensor) -> tuple[object, ...]:
     return t.device, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()
 
 

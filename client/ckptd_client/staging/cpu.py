@@ -1,4 +1,5 @@
-"""Sparing the daemon work on hosts with few cores, where it would take them from training.
+"""Copying CPU tensors into a part. On hosts with few cores it also spares the daemon work, which
+would take them from training.
 
 The copy mostly waits for memory, so hashing each block while it is in the cache is close to free,
 and huge pages make the daemon's write cheaper. With more cores, torch's own copy is the faster, and
@@ -15,6 +16,8 @@ from ckptd.threads import map_in_threads
 from ckptd_client.staging.buffer import Buffer
 from ckptd_client.staging.plan import Part
 
+Tensors = list[torch.Tensor]
+
 _FEW_CORES = 4
 _TASK_BYTES = 8 * BLOCK_BYTES
 _SMALLEST_PART_BYTES = 16 << 20
@@ -23,13 +26,37 @@ _SMALLEST_PART_BYTES = 16 << 20
 def competes_for_cores(part: Part) -> bool:
     return (
         part.device.type == "cpu"
-        and not part.deferred
         and part.size >= _SMALLEST_PART_BYTES
         and len(os.sched_getaffinity(0)) <= _FEW_CORES
     )
 
 
-def pays_to_hash(part: Part, sources: list[list[torch.Tensor]]) -> bool:
+def copy_part(
+    part: Part, buffer: Buffer, views: list[Tensors], sources: list[Tensors]
+) -> bytes | None:
+    """Return the part's checksums, if it paid to compute them on the way."""
+    if _pays_to_hash(part, sources):
+        return _copy_and_hash(part, buffer, views, sources)
+    for batch, targets, tensors in zip(part.batches, views, sources, strict=True):
+        threads = min(torch.get_num_threads(), batch.threads)
+        _copy_in_shares(targets, tensors, threads)
+    return None
+
+
+def _copy(targets: Tensors, sources: Tensors) -> None:
+    with torch.inference_mode():  # It holds for one thread.
+        torch._foreach_copy_(targets, sources)
+
+
+def _copy_in_shares(targets: Tensors, sources: Tensors, threads: int) -> None:
+    step = -(-len(targets) // threads)
+    shares = [slice(at, at + step) for at in range(0, len(targets), step)]
+    map_in_threads(
+        lambda share: _copy(targets[share], sources[share]), shares, threads, join_in=True
+    )
+
+
+def _pays_to_hash(part: Part, sources: list[Tensors]) -> bool:
     return (
         competes_for_cores(part)
         and part.size >= BLOCK_BYTES * sum(map(len, sources))
@@ -37,10 +64,9 @@ def pays_to_hash(part: Part, sources: list[list[torch.Tensor]]) -> bool:
     )
 
 
-def copy_and_hash(
-    part: Part, buffer: Buffer, views: list[list[torch.Tensor]], sources: list[list[torch.Tensor]]
+def _copy_and_hash(
+    part: Part, buffer: Buffer, views: list[Tensors], sources: list[Tensors]
 ) -> bytes:
-    """Return the part's checksums, just as the daemon would compute them."""
     image, base = buffer.bytes, buffer.tensor.data_ptr()
     tasks = sorted(
         (
