@@ -115,7 +115,7 @@ def main() -> None:
                     continue
                 if not number:
                     release_memory()  # Or what one system has freed would hide the next one's use.
-                with pages.lent() if systems[name].kind == "peer" else nullcontext():
+                with pages.lent() if systems[name].kind != "limit" else nullcontext():
                     trial(systems[name], target, results[name])
         if dist.get_rank() == 0:
             setting = machine(device) | training.describe()

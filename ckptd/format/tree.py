@@ -9,6 +9,8 @@ A node is None, a bool, an int, a float, a str, bytes, or a list that begins wit
     [tag, node, ...]           any other tag wraps a node, which stays at the same path
 """
 
+from itertools import chain
+from operator import countOf, itemgetter
 from typing import Any
 
 import msgspec
@@ -32,7 +34,18 @@ ROLES = frozenset((MODULE, OPTIMIZER, OBJECT, PER_RANK, RNG))
 MAX_DEPTH = 100
 
 SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+# Keys that stand for themselves in a path.
+NAMES = frozenset((str, int))
 _PLAIN_TENSOR = [TENSOR]
+_MANY = 32
+
+
+class Scalars(list[Node]):
+    """The keys or values of a decoded container, if they are many and none of them has a tag."""
+
+
+class Records(list[Node]):
+    """Its values, if they are many and all are dicts of scalars."""
 
 
 class _Parameter(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -44,7 +57,7 @@ class _Parameter(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 def label(name: Node) -> str | int:
     """The path element for a dict's key, given that key's node."""
-    return name if type(name) in (str, int) else f"<{name!r}>"
+    return name if type(name) in NAMES else f"<{name!r}>"
 
 
 def encode_tree(node: Node) -> bytes:
@@ -60,21 +73,25 @@ def decode_tree(data: bytes, where: str) -> Node:
     return root
 
 
-def _check(nodes: list[Node], levels: int, wrappers: int) -> None:
-    """Raise ValueError unless these are nodes, so that no walk over a tree has to doubt it."""
+def _check(nodes: list[Node], levels: int, wrappers: int) -> list[Node]:
+    """Raise ValueError unless these are nodes, so that no walk over a tree has to doubt it.
+
+    Return them, marked if they are many and alike.
+    """
     if levels > MAX_DEPTH + 2 or wrappers > 3 * MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     if SCALARS.issuperset(map(type, nodes)):
-        return
+        return Scalars(nodes) if len(nodes) >= _MANY else nodes
+    if levels <= MAX_DEPTH and _are_records(nodes):
+        return Records(nodes)
     for node in nodes:
         if type(node) in SCALARS or node == _PLAIN_TENSOR:
             continue
         match node:
             case ["dict", list(names), list(values)] if len(names) == len(values):
-                _check(names, levels + 1, wrappers)
-                _check(values, levels + 1, wrappers)
+                node[1:] = _check(names, levels + 1, wrappers), _check(values, levels + 1, wrappers)
             case ["list", list(values)]:
-                _check(values, levels + 1, wrappers)
+                node[1] = _check(values, levels + 1, wrappers)
             case ["tensor", str()]:
                 pass
             case ["tie", key]:
@@ -91,6 +108,20 @@ def _check(nodes: list[Node], levels: int, wrappers: int) -> None:
                 _check([inner], levels, wrappers + 1)
             case _:
                 raise ValueError("one of its nodes is of no known form")
+    return nodes
+
+
+def _are_records(nodes: list[Node]) -> bool:
+    if len(nodes) < _MANY or set(map(type, nodes)) != {list}:
+        return False
+    if set(map(len, nodes)) != {3} or countOf(map(itemgetter(0), nodes), DICT) < len(nodes):
+        return False
+    names, values = (list(map(itemgetter(n), nodes)) for n in (1, 2))
+    return (
+        set(map(type, chain(names, values))) == {list}
+        and list(map(len, names)) == list(map(len, values))
+        and SCALARS.issuperset(map(type, chain.from_iterable(chain(names, values))))
+    )
 
 
 def peel(node: Node, until: str | None = None) -> Node:
@@ -114,5 +145,6 @@ def children(node: Node) -> dict[str | int, Node]:
     """What a container holds, by path element. Anything else has no children."""
     node = peel(node)
     if tag_of(node) == DICT:
-        return dict(zip(map(label, node[1]), node[2], strict=True))
+        labels = node[1] if NAMES.issuperset(map(type, node[1])) else map(label, node[1])
+        return dict(zip(labels, node[2], strict=True))
     return dict(enumerate(node[1])) if tag_of(node) == LIST else {}

@@ -25,7 +25,9 @@ from ckptd_client.state.tensors import carrier, view_of
 
 _MOST_MEMORY_THREADS = 8
 _MANY_SLABS = 64
-_RUN_BYTES = 8 << 20
+_MEBIBYTE = 1 << 20
+_RUN_BYTES = 8 * _MEBIBYTE
+_FEWEST_RUNS = 16
 _ADDED_ELEMENTS = 1 << 18
 
 # Threads that each make many tiny calls spend their time passing the GIL around.
@@ -98,16 +100,19 @@ def fills_for(
 
 def plan_runs(fills: list[Fill], has_neighbours: bool) -> list[Run]:
     by_file: defaultdict[tuple[str, bool], list[_Slab]] = defaultdict(list)
+    # The buffers for a small load would take longer to make than to fill.
+    nbytes = sum(fill.target.nbytes for fill in fills)
+    limit = min(max(nbytes // _FEWEST_RUNS // _MEBIBYTE, 1) * _MEBIBYTE, _RUN_BYTES)
     for fill in fills:
         # A cut across rows still reads whole rows, most of them for other ranks.
         cached = has_neighbours and (
             fill.is_common or fill.box.size[1:] != fill.source.piece.size[1:]
         )
-        by_file[fill.source.shard.path, cached].extend(_slabs(fill))
+        by_file[fill.source.shard.path, cached].extend(_slabs(fill, limit))
     return [
         Run(run, cached)
         for (_, cached), slabs in by_file.items()
-        for run in runs(slabs, attrgetter("blocks"), _RUN_BYTES)
+        for run in runs(slabs, attrgetter("blocks"), limit)
     ]
 
 
@@ -145,11 +150,11 @@ def run_fills(source: Source, fills: list[Fill], has_neighbours: bool) -> int:
     return recalled
 
 
-def _slabs(fill: Fill) -> Iterator[_Slab]:
+def _slabs(fill: Fill, limit: int) -> Iterator[_Slab]:
     source, box, target, _, weight = fill
     piece = source.piece
     strides = source.strides or row_major_strides(piece.size)
-    if box.size == piece.size and not source.strides and (nbytes := piece.nbytes) <= _RUN_BYTES:
+    if box.size == piece.size and not source.strides and (nbytes := piece.nbytes) <= limit:
         blocks = Blocks(source, piece.start, piece.start + nbytes)
         yield _Slab(blocks, piece.start, strides, target, weight)
         return
@@ -161,7 +166,7 @@ def _slabs(fill: Fill) -> Iterator[_Slab]:
     elif extent(box.size, strides) == box.volume and target.is_contiguous():
         # As one row it can be cut at the edges of blocks, so that none is read twice.
         target, strides = target.view(-1), (1,)
-    for cut in split(Box.whole(target.shape), _RUN_BYTES // width, strides):
+    for cut in split(Box.whole(target.shape), limit // width, strides):
         start = (first + _position(cut.offset, strides)) * width
         blocks = Blocks.covering(source, start, start + extent(cut.size, strides) * width)
         yield _Slab(blocks, piece.start + start, strides, view_of(target, cut), weight)
@@ -185,7 +190,9 @@ def _copy(slabs: list[_Slab], memory: memoryview, origin: int) -> None:
                 count = (len(memory) - skew) // dtype.itemsize
                 typed[dtype, skew] = torch.frombuffer(memory, dtype=dtype, count=count, offset=skew)
             values = typed[dtype, skew].as_strided(target.shape, strides, first)
-            if weight is None:
+            if weight is None and target.is_cpu and target.ndim == 2 and target.stride(0) == 1:
+                target.T.copy_(values.T.contiguous())  # torch transposes quickly only this way.
+            elif weight is None:
                 target.copy_(values)
             else:
                 # torch widens the values into a temporary, which had better stay in the cache.

@@ -113,8 +113,10 @@ class Root(Saved):
         ]
 
     def _item(self, item: str) -> Saved:
+        reader = self._reader  # Or a cycle would keep it for the collector to find.
+
         def version(rank: int, own_rank: int | None) -> Version:
-            node = self._reader.tree(item, rank)
+            node = reader.tree(item, rank)
             if item == BARE:
                 return Version(node, (), own_rank, False)
             return Version(None, (), own_rank, False).child(item, node)

@@ -2,7 +2,9 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count
+from operator import itemgetter
 from typing import Any
 
 from ckptd.format import tree
@@ -13,6 +15,7 @@ from ckptd_client.state.codecs import BY_TAG, UNREADABLE
 
 # Makes a value, once its tensors have been read.
 Build = Callable[[], Any]
+_TENSOR = [tree.TENSOR]
 
 
 def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:
@@ -27,12 +30,14 @@ def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:
     if tag in (tree.TENSOR, tree.TIE):
         yield key, node
     elif tag:
-        for name in node[1] if tag == tree.DICT else ():
-            if type(name) is list:
+        if tag == tree.DICT and not _are_scalars(node[1]):
+            for name in node[1]:
                 yield from tensor_nodes(name, key)
-        if list in map(type, node[-1]):
+        if not (_are_scalars(node[-1]) or type(node[-1]) is tree.Records):
             for label, child in tree.children(node).items():
-                if type(child) is list:
+                if child == _TENSOR:
+                    yield (*key, label), child
+                elif type(child) is list:
                     yield from tensor_nodes(child, (*key, label))
 
 
@@ -60,19 +65,29 @@ def build(node: Node, key: Key, tensors: Mapping[Key, Any]) -> Any:
     if tag in (tree.TENSOR, tree.TIE):
         return tensors[key]
     if tag == tree.LIST:
-        return [
-            build(child, (*key, n), tensors) if type(child) is list else child
-            for n, child in enumerate(node[1])
-        ]
+        return _build_each(node[1], count(), key, tensors)
     if tag == tree.DICT:
-        return {
-            build(name, key, tensors): build(child, (*key, tree.label(name)), tensors)
-            for name, child in zip(node[1], node[2], strict=True)
-        }
+        names = node[1] if _are_scalars(node[1]) else [build(n, key, tensors) for n in node[1]]
+        values = _build_each(node[2], map(tree.label, node[1]), key, tensors)
+        return dict(zip(names, values, strict=True))
     inner = build(node[1], key, tensors)
     if tag == tree.MODULE:
         return module_state(inner, node)
     return inner if tag in tree.ROLES else BY_TAG[tag].decode(inner)
+
+
+def _build_each(
+    nodes: list[Node], labels: Iterable[str | int], key: Key, tensors: Mapping[Key, Any]
+) -> list[Any]:
+    if _are_scalars(nodes):
+        return nodes.copy()
+    if type(nodes) is tree.Records:
+        return list(map(dict, map(zip, *(map(itemgetter(n), nodes) for n in (1, 2)))))
+    return [build(node, (*key, label), tensors) for node, label in zip(nodes, labels, strict=False)]
+
+
+def _are_scalars(nodes: list[Node]) -> bool:
+    return type(nodes) is tree.Scalars or list not in map(type, nodes)
 
 
 def module_state(entries: dict[str, Any], module: Node) -> OrderedDict[str, Any]:
@@ -121,10 +136,16 @@ def refill(live: Any, value: Any, refilled: dict[int, object]) -> Any:
     if isinstance(live, list):
         live[:] = value
         return live
-    entries = {name: refill(live.get(name), each, refilled) for name, each in value.items()}
+    inner = {
+        name: refill(live.get(name), each, refilled)
+        for name, each in value.items()
+        if type(each) not in tree.SCALARS
+    }
     live.clear()
-    for name, each in entries.items():
-        live[name] = each
+    # A Counter's own update would add, and a plain dict's would break an OrderedDict.
+    update = OrderedDict.update if isinstance(live, OrderedDict) else dict.update
+    update(live, value)
+    update(live, inner)
     if isinstance(live, OrderedDict):
         vars(live).update(vars(value))
     return live

@@ -13,7 +13,6 @@ _FEWEST = 32
 _STRETCH = 4096
 # How MessagePack begins an array whose length follows in four bytes.
 _ARRAY_32 = b"\xdd"
-_NAMES = frozenset((str, int))
 
 
 def in_bulk(value: dict[Any, Any] | list[Any]) -> Node | None:
@@ -39,7 +38,7 @@ def in_bulk(value: dict[Any, Any] | list[Any]) -> Node | None:
 
 def are_names(keys: Iterable[object]) -> bool:
     """Whether they stand for themselves in a path. 1.0 and True, which equal 1, do not."""
-    return _NAMES.issuperset(map(type, keys))
+    return tree.NAMES.issuperset(map(type, keys))
 
 
 def encoded(node: Node) -> msgspec.Raw:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +38,10 @@ def holds_object(value: Any, leaves: Any = (), depth: int = 0) -> bool:
         return False
     if isinstance(value, Mapping | list | tuple):
         children = value.values() if isinstance(value, Mapping) else value
-        return not set(map(type, children)) <= SCALARS and any(
-            holds_object(child, leaves, depth + 1) for child in children
-        )
+        if (kinds := set(map(type, children))) == {dict}:
+            cells = chain.from_iterable(map(dict.values, children))
+            kinds = set(map(type, cells))  # Many records of scalars need no walk.
+        return not kinds <= SCALARS and any(holds_object(c, leaves, depth + 1) for c in children)
     return isinstance(value, leaves) or accessors(value) is not None
 
 
