@@ -138,7 +138,7 @@ def test_forked_workers_hold_none_of_the_buffers(root, new_segments):
         client.prepare({"weight": torch.ones(MB)})
         assert new_segments()
         if (pid := os.fork()) == 0:
-            os._exit(len(segments()) + ("ckptd-part" in Path("/proc/self/maps").read_text()))
+            os._exit(len(new_segments()) + ("ckptd-part" in Path("/proc/self/maps").read_text()))
         assert os.waitpid(pid, 0)[1] == 0
 
 

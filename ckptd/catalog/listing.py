@@ -136,16 +136,20 @@ def follow(
 
 
 def entries_at(storage: Storage) -> list[Entry]:
-    """The checkpoint at the storage's root, or else those under it. In a bucket, where each is at
-    NAME.ID, the path NAME also stands for the latest of that name.
+    """The checkpoint at the storage's root, or else those under it."""
+    return [itself] if (itself := entry_named(storage)) else entries(storage)
+
+
+def entry_named(storage: Storage) -> Entry | None:
+    """The checkpoint at the storage's root. In a bucket, where each is at NAME.ID, the path NAME
+    also stands for the latest of that name.
     """
-    if itself := inspect(storage, ""):
-        return [itself]
-    if not storage.is_bucket or storage.names(""):
-        return entries(storage)
+    if (itself := inspect(storage, "")) or not storage.is_bucket or storage.names(""):
+        return itself
     name, parent = storage.root.name, open_storage(storage.root.parent)
     found = [inspect(parent, each) for each in parent.names("") if each.startswith(f"{name}.")]
-    return sorted((e for e in found if e and e.path.name == f"{name}.{e.id}"), key=_order)[-1:]
+    named = (e for e in found if e and e.path.name == f"{name}.{e.id}")
+    return max(named, key=_order, default=None)
 
 
 def find(storage: Storage, step: int | None = None) -> Entry:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptd.catalog import holds
-from ckptd.catalog.listing import Entry, entries, entries_at, inspect, summary_in
+from ckptd.catalog.listing import Entry, entries, entry_named, inspect, summary_in
 from ckptd.errors import CheckpointError, CorruptError, NotFoundError
 from ckptd.format.names import MANIFEST, PIN, TOMBSTONE, SaveId
 from ckptd.format.retention import Candidate, Policy, reasons_to_keep
@@ -78,10 +78,8 @@ def is_pinned(storage: Storage, folder: str) -> bool:
 
 
 def set_pinned(checkpoint: str | os.PathLike[str], pinned: bool) -> None:
-    storage = open_storage(checkpoint)
-    if storage.is_bucket and not storage.names("") and (named := entries_at(storage)):
-        storage = open_storage(named[0].path)
-    before = inspect(storage, "")
+    before = entry_named(open_storage(checkpoint))
+    storage = open_storage(before.path if before else checkpoint)
     if before and pinned:
         storage.put(PIN, b"", via="")
     elif before:

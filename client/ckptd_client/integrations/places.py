@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ckptd.catalog import pruning
 from ckptd.catalog.commit import PRIVATE
-from ckptd.catalog.listing import Checkpoint, Entry, entries_at, find_again, inspect
+from ckptd.catalog.listing import Checkpoint, Entry, entry_named, find_again, inspect
 from ckptd.catalog.reader import Reader
 from ckptd.catalog.recovery import recover
 from ckptd.catalog.watch import DEFAULT_TIMEOUT
@@ -33,10 +33,7 @@ class Stock(NamedTuple):
 
 
 def is_ours(path: Place) -> bool:
-    storage = open_storage(path)
-    if storage.is_bucket and not storage.names(""):
-        return bool(entries_at(storage))
-    return inspect(storage, "") is not None
+    return entry_named(open_storage(path)) is not None
 
 
 def finish_saves(root: str | Path) -> None:

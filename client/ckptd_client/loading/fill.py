@@ -98,11 +98,8 @@ def fills_for(
     ]
 
 
-def plan_runs(fills: list[Fill], has_neighbours: bool) -> list[Run]:
+def plan_runs(fills: list[Fill], has_neighbours: bool, limit: int = _RUN_BYTES) -> list[Run]:
     by_file: defaultdict[tuple[str, bool], list[_Slab]] = defaultdict(list)
-    # The buffers for a small load would take longer to make than to fill.
-    nbytes = sum(fill.target.nbytes for fill in fills)
-    limit = min(max(nbytes // _FEWEST_RUNS // _MEBIBYTE, 1) * _MEBIBYTE, _RUN_BYTES)
     for fill in fills:
         # A cut across rows still reads whole rows, most of them for other ranks.
         cached = has_neighbours and (
@@ -123,7 +120,10 @@ def run_fills(source: Source, fills: list[Fill], has_neighbours: bool) -> int:
         # The threads copy on other streams than the caller's.
         gpu.follow_compute()
         gpu.wait(gpu.mark())
-    todo, recalled = plan_runs(fills, has_neighbours), 0
+    # Large buffers for a small load would take longer to make than to fill.
+    mebibytes = sum(fill.target.nbytes for fill in fills) // _FEWEST_RUNS // _MEBIBYTE
+    limit = min(max(mebibytes, 1) * _MEBIBYTE, _RUN_BYTES)
+    todo, recalled = plan_runs(fills, has_neighbours, limit), 0
     if source.images:
         # With no disk to wait for, more threads than cores only get in each other's way.
         threads = min(_MOST_MEMORY_THREADS, len(os.sched_getaffinity(0)))

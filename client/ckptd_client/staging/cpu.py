@@ -35,11 +35,12 @@ def copy_part(
     part: Part, buffer: Buffer, views: list[Tensors], sources: list[Tensors]
 ) -> bytes | None:
     """Return the part's checksums, if it paid to compute them on the way."""
+    # Behind training, a second thread would only take a second core from it.
+    threads = 1 if part.deferred and competes_for_cores(part) else torch.get_num_threads()
     if _pays_to_hash(part, sources):
-        return _copy_and_hash(part, buffer, views, sources)
+        return _copy_and_hash(part, buffer, views, sources, threads)
     for batch, targets, tensors in zip(part.batches, views, sources, strict=True):
-        threads = min(torch.get_num_threads(), batch.threads)
-        _copy_in_shares(targets, tensors, threads)
+        _copy_in_shares(targets, tensors, min(threads, batch.threads))
     return None
 
 
@@ -65,7 +66,7 @@ def _pays_to_hash(part: Part, sources: list[Tensors]) -> bool:
 
 
 def _copy_and_hash(
-    part: Part, buffer: Buffer, views: list[Tensors], sources: list[Tensors]
+    part: Part, buffer: Buffer, views: list[Tensors], sources: list[Tensors], threads: int
 ) -> bytes:
     image, base = buffer.bytes, buffer.tensor.data_ptr()
     tasks = sorted(
@@ -88,5 +89,5 @@ def _copy_and_hash(
             sums.append(block_sums(block, BLOCK_BYTES))
         return b"".join(sums)
 
-    sums = map_in_threads(run, tasks, torch.get_num_threads(), join_in=True)
+    sums = map_in_threads(run, tasks, threads, join_in=True)
     return b"".join([block_sums(memoryview(part.header), BLOCK_BYTES), *sums])
