@@ -6,7 +6,6 @@ import mmap
 import os
 import platform
 import statistics
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,13 +29,9 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
     return total
 
 
-def memory_bytes(processes: list[psutil.Process], measure: str = "pss") -> int:
-    """With PSS, pages that processes share are counted once. With USS, not at all."""
-    total = 0
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            total += getattr(process.memory_full_info(), measure)
-    return total
+def memory_bytes(processes: list[psutil.Process]) -> int:
+    """Pages that they share are counted once."""
+    return sum(process.memory_full_info().pss for process in processes)
 
 
 def keep_heap() -> None:
@@ -78,26 +73,6 @@ class WarmPages:
 def release_memory() -> None:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-
-
-@contextmanager
-def sampling_memory(processes: list[psutil.Process]) -> Iterator[list[int]]:
-    """Sampling slows the processes down, so nothing should be timed meanwhile."""
-    samples: list[int] = []
-    stop = threading.Event()
-
-    def sample() -> None:
-        samples.append(memory_bytes(processes))
-        while not stop.wait(0.02):
-            samples.append(memory_bytes(processes))
-
-    thread = threading.Thread(target=sample)
-    thread.start()
-    try:
-        yield samples
-    finally:
-        stop.set()
-        thread.join()
 
 
 def evict(root: Path) -> None:

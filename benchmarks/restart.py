@@ -3,6 +3,7 @@
 python benchmarks/restart.py
 """
 
+import argparse
 import json
 import random
 import tempfile
@@ -16,8 +17,8 @@ from statistics import median
 import torch
 
 from ckptd_client import Client, load
-from measure import in_ms, machine, print_table
-from restore import SHAPES, State, evict, parse_arguments, state_dicts, tensors_in
+from measure import evict, in_ms, machine, print_table
+from workload import Training, tensors_in
 
 
 class CrashError(Exception):
@@ -32,8 +33,8 @@ def timed(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def compare(root: Path, state: State, device: torch.device, rounds: int) -> dict[str, list[float]]:
-    tensors = tensors_in(state_dicts(state))
+def compare(root: Path, training: Training, rounds: int) -> dict[str, list[float]]:
+    state, device, tensors = training.state, training.device, tensors_in(training.state_dict())
     copies = [tensor.to("cpu", copy=True) for tensor in tensors]
 
     def resume(client: Client) -> None:
@@ -60,13 +61,16 @@ def compare(root: Path, state: State, device: torch.device, rounds: int) -> dict
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
+    arguments = parser.parse_args()
     arguments.dir.mkdir(parents=True, exist_ok=True)
     rows = []
-    for shape in arguments.shapes:
+    for shape in ("gpt2", "experts"):
         with tempfile.TemporaryDirectory(dir=arguments.dir) as root:
-            state = SHAPES[shape](arguments.device)
-            readings = compare(Path(root), state, arguments.device, arguments.rounds)
+            readings = compare(Path(root), Training(shape, arguments.device), arguments.rounds)
         bare = median(readings["bare-copy"])
         rows += [[shape, n, in_ms(s), f"{median(s) / bare:.2f}x"] for n, s in readings.items()]
     print(json.dumps(machine(arguments.device)))

@@ -26,8 +26,8 @@ from measure import (
     print_table,
     release_memory,
 )
+from ours import Ckptd
 from system import BareDisk, System
-from systems import Ckptd
 from workload import Training, arena, local, parser_for, tensors_in
 
 LOADERS = {

@@ -83,6 +83,26 @@ def _strided() -> nn.Module:
     return nn.ParameterList(views)
 
 
+def _convnet() -> nn.Module:
+    """With the widths and depths of ResNet-152's bottlenecks."""
+    layers: list[nn.Module] = []
+    for width, depth in ((64, 3), (128, 8), (256, 36), (512, 3)):
+        for sizes in [(4 * width, width, 1), (width, width, 3), (width, 4 * width, 1)] * depth:
+            layers += [nn.Conv2d(*sizes, bias=False), nn.BatchNorm2d(sizes[1])]
+    return _of_blocks(layers)
+
+
+def _quantized() -> nn.Module:
+    def layer() -> nn.Module:
+        module = nn.Module()
+        module.register_buffer("weight", torch.arange(1024).char().repeat(1024, 1))
+        module.register_buffer("scales", torch.rand(1024, 8).bfloat16())
+        module.register_buffer("zeros", torch.ones(1024, 4, dtype=torch.uint8))
+        return module
+
+    return _of_blocks([layer() for _ in range(1000)])
+
+
 def _bookkeeping() -> dict[str, Any]:
     draw = random.Random(0)
     return {
@@ -118,4 +138,6 @@ SHAPES = {
         trains=True,
         values=_bookkeeping,
     ),
+    "convnet": Shape("Convolutions and batch norms, with AdamW", _convnet),
+    "quantized": Shape("1,000 int8 weights with their scales", _quantized, has_optimizer=False),
 }

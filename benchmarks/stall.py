@@ -36,7 +36,7 @@ from measure import (
     release_memory,
 )
 from system import System
-from systems import SYSTEMS
+from systems import DEFAULT_SYSTEMS, SYSTEMS
 from workload import Training, arena, parser_for
 
 # The steps without a save last as long as those with one, within these bounds.
@@ -102,8 +102,10 @@ def trial(system: System, saves: int, result: Result) -> None:
     for each in timed:
         each.wait()
     result.step.append(seconds / plain_steps)
-    result.lost.append((with_save - steps * result.step[-1]) / saves)
     result.blocked.append(over_ranks(median(each.returned - each.start for each in timed)))
+    # With nothing in the background, the call is all of the loss, and far less noisy.
+    lost = (with_save - steps * result.step[-1]) / saves
+    result.lost.append(lost if timed[0].future else result.blocked[-1])
     result.durable.append(over_ranks(median(each.end - each.start for each in timed)))
     result.cpu.append(over_ranks(cpu_middle - cpu_start - plain_cpu, dist.ReduceOp.SUM) / saves)
     if dist.get_rank() == 0:
@@ -198,7 +200,7 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="keep slow peers in every round")
     parser.add_argument("--full-device", action="store_true", help="with the GPU's memory filled")
     parser.add_argument(
-        "--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS), metavar="NAME"
+        "--systems", nargs="+", choices=SYSTEMS, default=DEFAULT_SYSTEMS, metavar="NAME"
     )
     arguments = parser.parse_args()
     if arguments.full_device and arguments.device != "cuda":

@@ -1,87 +1,18 @@
-"""ckptd as the benchmarks drive it, and the list of every system."""
+"""Every system that `stall.py` can measure, by name."""
 
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
-import torch.distributed as dist
-
+import adapters
 import peers
-from ckptd_client import Client, load
-from ckptd_client.integrations.dcp import Writer
+from ours import Ckptd
 from system import BareCopy, BareDisk, System
 from workload import Training
-
-
-class Ckptd(System):
-    kind = "ckptd"
-    queues = True
-
-    def __init__(self, training: Training, root: Path, **options: Any) -> None:
-        super().__init__(training, root)
-        self.overlaps = options.get("overlap", False)
-        # Started here, rather than by the client, so that its CPU time and memory are counted.
-        self._sockets = TemporaryDirectory()
-        self._daemon = None
-        addresses: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(addresses, f"{self._sockets.name}/ckptd.sock")
-        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        address = self.address = addresses[dist.get_rank() - local_rank]
-        if local_rank == 0:
-            command = [sys.executable, "-m", "ckptd", "--socket", address]
-            self._daemon = subprocess.Popen(
-                command, stderr=subprocess.DEVNULL, start_new_session=True
-            )
-        self.client = Client(root, socket=address, **options)
-
-    def save(self, folder: Path) -> Future[Any]:
-        return self.client.save_async(int(folder.name), self.training.state, name=folder.name)
-
-    def begin_loading(self) -> None:
-        self.client.close()
-
-    def load(self, folder: Path, training: Training) -> None:
-        load(folder, training.state)
-
-    @contextmanager
-    def guard(self) -> Iterator[None]:
-        self.client.fence()  # A real optimizer's step does this by itself.
-        yield
-
-    def close(self) -> None:
-        self.client.close()
-        dist.barrier()
-        if self._daemon:
-            self._daemon.terminate()
-            self._daemon.wait()
-        self._sockets.cleanup()
-
-
-class CkptdAsDcp(Ckptd):
-    def __init__(self, training: Training, root: Path) -> None:
-        super().__init__(training, root)
-        self._writer = Writer({"socket": self.address})
-
-    def save(self, folder: Path) -> Future[Any]:
-        """All of `integrations.dcp.async_save` but its checks, with the daemon that is measured."""
-        return self._writer.save(self.training.state, folder, int(folder.name))
-
-    def close(self) -> None:
-        self._writer.destinations.close()
-        super().close()
-
 
 SYSTEMS: dict[str, Callable[[Training, Path], System]] = {
     "ckptd": Ckptd,
     "ckptd-overlap": partial(Ckptd, overlap=True),
-    "ckptd-dcp-api": CkptdAsDcp,
     "torch.save": peers.TorchSave,
     "safetensors": peers.Safetensors,
     "dcp-default": peers.Dcp,
@@ -95,4 +26,11 @@ SYSTEMS: dict[str, Callable[[Training, Path], System]] = {
     "torchsnapshot": peers.TorchSnapshot,
     "bare-copy": BareCopy,
     "bare-disk": BareDisk,
+}
+DEFAULT_SYSTEMS = list(SYSTEMS)
+SYSTEMS |= {
+    "ckptd-dcp-api": adapters.AsDcp,
+    "ckptd-megatron": adapters.AsMegatron,
+    "ckptd-torchtitan": adapters.AsTitan,
+    "torchtitan-async": adapters.StockTitan,
 }
