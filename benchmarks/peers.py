@@ -162,29 +162,21 @@ class DcpTuned(DcpSync):
 
 
 class TorchCheckpointing(Peer):
-    def __init__(
-        self, training: Training, root: Path, overlap: bool = False, resharder: bool = False
-    ) -> None:
+    def __init__(self, training: Training, root: Path, overlap: bool = False) -> None:
         from torch_checkpointing import CheckpointManager
-        from torch_checkpointing.default_resharder import DefaultResharder
-        from torch_checkpointing.schema import ItemSpec
 
         from durable_storage import DurableStorageConfig
 
         super().__init__(training, root)
         self.overlaps = overlap
-        self._shares_replicas = training.is_replicated and not resharder
-        items = {name: ItemSpec(resharder=DefaultResharder()) for name in training.state}
-        self._config = CheckpointManager.Config(
-            items=items if resharder else {},
-            storage_config=DurableStorageConfig(use_direct_io=False),  # That fails on ext4.
-        )
+        storage = DurableStorageConfig(use_direct_io=False)  # That fails on ext4.
+        self._config = CheckpointManager.Config(storage_config=storage)
         self._manager = self._config.build()
 
     def save(self, folder: Path) -> Any:
         state = self.training.state_dict()
         # It writes all that each rank passes, so replicas pass a share each.
-        if self._shares_replicas:
+        if self.training.is_replicated:
             share = slice(dist.get_rank(), None, dist.get_world_size())
             moments = dict(list(state["optimizer"]["state"].items())[share])
             state["model"] = dict(list(state["model"].items())[share])

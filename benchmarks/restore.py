@@ -10,7 +10,6 @@ import random
 import time
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -70,7 +69,8 @@ def trial(system: System, training: Training, result: Result) -> None:
     else:
         result.seconds.append(seconds)
     evict(system.root)
-    if not all(map(torch.equal, corners, expected)):
+    # What was in another layout at first need not be what was saved.
+    if result.seconds and not all(map(torch.equal, corners, expected)):
         raise AssertionError(f"{type(system).__name__} did not load what it saved")
 
 
@@ -94,9 +94,9 @@ def main() -> None:
         makers = {name: LOADERS[name] for name in arguments.systems}
         if arguments.into:
             makers = {name: make for name, make in makers.items() if make.reshards}
-            if "torch_checkpointing" in makers:
-                makers["torch_checkpointing"] = partial(peers.TorchCheckpointing, resharder=True)
             target = Training(arguments.shape, device, arguments.into, arguments.plain)
+        if arguments.into or training.is_replicated:
+            makers.pop("torch_checkpointing", None)  # It takes its resharder, which needs a GPU.
         systems: dict[str, System] = {}
         for name, make in makers.items():
             system = systems[name] = make(training, folder / name)

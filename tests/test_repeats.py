@@ -82,22 +82,13 @@ CHANGES = [
 
 
 def assert_as_if_new(state, ranks, memo):
-    plain, quick = (walking.flatten(state, ranks, True, each) for each in (Memo(), memo))
-    assert (quick.items, quick.leaves) == (plain.items, plain.leaves)
-    walked = walking.flatten(state, ranks, True)
-    if "tie" not in str(walked.items):  # Either name of a tie may come first.
-        assert decoded(walked) == decoded(quick)
-        assert addresses(walked) == addresses(quick)
-    assert len(walked.leaves) == len(quick.leaves)
-    assert addresses(plain) == addresses(quick)
+    walked, quick = (walking.flatten(state, ranks, True, each) for each in (None, memo))
+    assert (decoded(quick), quick.leaves) == (decoded(walked), walked.leaves)
+    assert [t.data_ptr() for t in quick.tensors] == [t.data_ptr() for t in walked.tensors]
 
 
 def decoded(flat):
     return {name: msgspec.msgpack.decode(data) for name, data in flat.items.items()}
-
-
-def addresses(flat):
-    return {leaf: t.data_ptr() for leaf, t in zip(flat.leaves, flat.tensors, strict=True)}
 
 
 @settings(max_examples=150)
@@ -137,7 +128,8 @@ def _sharded(rank):
         change()
         for _ in range(2):
             assert_as_if_new({"plain": run.flat}, ranks, memo)
-            assert_as_if_new({"model": model, "optimizer": run.optimizer}, ranks, memo)
+            tied = {"all": model, "head": model[3].bias}
+            assert_as_if_new({"model": tied, "optimizer": run.optimizer}, ranks, memo)
 
 
 def test_no_change_to_sharded_tensors_goes_unseen():
@@ -154,6 +146,28 @@ def test_repeated_saves_hold_the_values_of_their_time_and_no_tensor(root):
         state["t9"] = torch.ones(2).to_sparse()
         with pytest.raises(SaveError, match="t9: it is sparse"):
             client.save_async(3, state)
+
+
+class Sharing:
+    """Its state dict is refilled by each of them in turn."""
+
+    shared = {n: {} for n in range(COUNT)}  # noqa: RUF012
+
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        for each in self.shared.values():
+            each["w"] = torch.full((1,), self.value)
+        return self.shared
+
+    def load_state_dict(self, state):
+        raise NotImplementedError
+
+
+def test_a_state_dict_is_read_before_the_next_is_asked_for(root):
+    save(root, {"a": Sharing(1), "b": Sharing(2)})
+    assert [item[0]["w"] for item in read(root).values()] == [1, 2]
 
 
 class Level(IntEnum):

@@ -230,3 +230,16 @@ def test_one_placeholder_in_two_places_does_not_merge_them(root):
     save(root, {"losses": {"train": [1], "val": [2]}})
     load(root, state := {"losses": dict.fromkeys(["train", "val"], [])})  # noqa: RUF024
     assert state == {"losses": {"train": [1], "val": [2]}}
+
+
+class Mirrored(dict):
+    def __setitem__(self, name, value):
+        super().__setitem__(name, value)
+        setattr(self, name, value)
+
+
+def test_dicts_of_other_kinds_are_refilled_by_their_own_rules(root):
+    register_codec(Mirrored, dict, Mirrored)
+    save(root, {"config": Mirrored(lr=0.5), "seen": collections.defaultdict(list, a=[1])})
+    load(root, state := {"config": Mirrored(), "seen": collections.defaultdict()})
+    assert (state["config"].lr, state["seen"]["a"], state["seen"]["b"]) == (0.5, [1], [])

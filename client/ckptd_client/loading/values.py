@@ -1,8 +1,8 @@
 """Building values from saved trees: first find the tensors they need, later put them together."""
 
 import copy
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from itertools import count
 from operator import itemgetter
 from typing import Any
@@ -142,10 +142,11 @@ def refill(live: Any, value: Any, refilled: dict[int, object]) -> Any:
         if type(each) not in tree.SCALARS
     }
     live.clear()
-    # A Counter's own update would add, and a plain dict's would break an OrderedDict.
-    update = OrderedDict.update if isinstance(live, OrderedDict) else dict.update
-    update(live, value)
-    update(live, inner)
+    # A subclass has to see each entry set, and a Counter's own update would add.
+    update: Any = dict.update if type(live) is dict else MutableMapping.update
+    update(live, {**value, **inner} if inner else value)
+    if isinstance(live, defaultdict):
+        live.default_factory = value.default_factory
     if isinstance(live, OrderedDict):
         vars(live).update(vars(value))
     return live

@@ -25,8 +25,8 @@ from ckptd_client.state.nests import (
     Nest,
     are_many_tensors,
     layouts_of,
-    outline_of,
-    settle,
+    nest_of,
+    replay,
 )
 from ckptd_client.state.objects import accessors, holds_object, is_stateful_loader
 from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Member, Unwrapped
@@ -53,8 +53,13 @@ def flatten(
         if type(name) is not str or not name or not name.isprintable():
             raise SaveError(f"The names in state must be printable strings, unlike {name!r}.")
     walk = _Walk(Leaves(ranks), overlap, memo)
-    items = walk.items(state)
-    walk.finish()
+    try:
+        items = walk.items(state)
+        walk.finish()
+    finally:
+        walk.postponed.clear()  # Or a cycle would keep the tensors alive.
+    if memo:
+        memo.end_round()
     encoded = {name: tree.encode_tree(node) for name, node in items.items()}
     return Flat(encoded, walk.found.leaves, walk.found.tensors)
 
@@ -82,8 +87,7 @@ class _Walk:
         # A key's node goes into a path, and so cannot be encoded ahead.
         self._is_key = is_key
         self._surveyed: list[Surveyed] = []
-        self._postponed: list[Callable[[], None]] = []
-        self._nests: list[Nest] = []
+        self.postponed: list[Callable[[], None]] = []
 
     def items(self, state: Mapping[str, Any]) -> dict[str, Node]:
         if are_many_tensors(list(state.values())):
@@ -121,29 +125,18 @@ class _Walk:
         """Optimizers wait until every parameter's module has been seen, and generators until
         every state_dict() that might draw from them has run.
         """
-        while self._postponed:  # Emptied, so that no cycle keeps tensors alive.
-            self._postponed.pop(0)()
-        if self._memo:
-            nests, self._nests = self._nests, []
-            settle(nests, self.found, self._memo)
-            self._memo.end_round()
+        while self.postponed:
+            self.postponed.pop(0)()
 
-    def _fill(
-        self,
-        slots: list[tuple[Node, int]],
-        walk: Callable[["_Walk"], list[Node]],
-        key: Key,
-        nest: tuple[object, list[Any]] | None,
-    ) -> None:
-        """Put what `walk` gives in the slots: now, or at the end if it is a nest's."""
-        if nest:
-            overlap, (outline, tensors) = self._overlap, nest
-            self._nests.append(
-                Nest(key, tensors, outline, lambda into: walk(_Walk(into, overlap)), slots)
-            )
-        else:
-            for (parent, index), node in zip(slots, walk(self), strict=True):
-                parent[index] = node
+    def _replayed(
+        self, nest: Nest | None, key: Key, walk: Callable[["_Walk"], list[Node]]
+    ) -> list[Node]:
+        """What `walk` gives, from memory if it is over a nest that is as it was."""
+        if not (nest and self._memo):
+            return walk(self)
+        return replay(
+            nest, key, lambda apart: walk(_Walk(apart, self._overlap)), self.found, self._memo
+        ) or walk(self)
 
     def _other(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
         kind = type(value)
@@ -156,10 +149,10 @@ class _Walk:
             states = [part.state_dict() for part in parts]
             if parts and all(map(optimizers.is_standard, states)):
                 node: Node = [tree.OPTIMIZER, _empty_dict(), type(parts[0].optimizer).__name__, {}]
-                self._postponed.append(partial(self._optimizer, node, parts, states, key, holding))
+                self.postponed.append(partial(self._optimizer, node, parts, states, key, holding))
                 return node
         if kind is list:
-            return self._in_bulk(value) or [
+            return self._in_bulk(value, key) or [
                 tree.LIST,
                 [self.node(child, (*key, n), holding, deferred) for n, child in enumerate(value)],
             ]
@@ -186,7 +179,7 @@ class _Walk:
             return self.node(value.value, key, self.found.replicated(members, COPY), deferred)
         if isinstance(value, RNG):
             node = [tree.RNG, _empty_dict()]
-            self._postponed.append(
+            self.postponed.append(
                 lambda: setitem(node, 1, self.node(value.state_dict(), key, holding))
             )
             return node
@@ -200,23 +193,17 @@ class _Walk:
             "values, give it state_dict and load_state_dict, or call register_codec"
         )
 
-    def _in_bulk(self, value: Any) -> Node | None:
-        return None if self._is_key else in_bulk(value)
+    def _in_bulk(self, value: Any, key: Key) -> Node | None:
+        return None if self._is_key or len(key) >= tree.MAX_DEPTH else in_bulk(value)
 
     def _dict(self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool) -> Node:
         if len(value) < FEWEST_TENSORS:
             return [tree.DICT, *self._pairs(value, key, holding, deferred)]
-        if node := self._in_bulk(value):
-            return node
-        node, value = _empty_dict(), dict(value)
-        nest = outline_of(value) if self._memo else None
-        self._fill(
-            [(node, 1), (node, 2)],
-            lambda walk: walk._pairs(value, key, holding, deferred),
-            key,
-            nest and ((nest[0], holding, deferred), nest[1]),
-        )
-        return node
+        nest = nest_of(value, holding, deferred) if self._memo else None
+        return self._in_bulk(value, key) or [
+            tree.DICT,
+            *self._replayed(nest, key, lambda walk: walk._pairs(value, key, holding, deferred)),
+        ]
 
     def _pairs(
         self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool
@@ -242,13 +229,10 @@ class _Walk:
         self._surveyed += surveyed
         values = [value for each in surveyed for value in each.values]
         outline = [each.survey for each in surveyed], holding
-        nest = (outline, values) if self._memo and are_many_tensors(values) else None
-        node = _empty_dict()
-        self._fill(
-            [(node, 1), (node, 2)], lambda walk: walk._entries(surveyed, key, holding), key, nest
-        )
+        nest = Nest(outline, values) if are_many_tensors(values) else None
+        entries = self._replayed(nest, key, lambda walk: walk._entries(surveyed, key, holding))
         buffers = [name for each in surveyed for name in each.survey.buffers]
-        return [tree.MODULE, node, self._versions(versions, key), buffers]
+        return [tree.MODULE, [tree.DICT, *entries], self._versions(versions, key), buffers]
 
     def _entries(self, surveyed: list[Surveyed], key: Key, holding: Holding) -> list[Node]:
         names, nodes = [], []
@@ -276,7 +260,7 @@ class _Walk:
     def _optimizer(
         self, node: Node, parts: list[Unwrapped], states: list[Any], key: Key, holding: Holding
     ) -> None:
-        surveyed = list(self._surveyed)
+        surveyed = self._surveyed
         members = cache(lambda: optimizers.members_by_part(parts, surveyed))
         lineup = optimizers.lineup(parts, surveyed)
         names = (self._memo or Memo()).get(
@@ -288,15 +272,14 @@ class _Walk:
         for state, its_names in zip(states, names, strict=True):
             groups += [{**g, PARAMS: [its_names[n] for n in g[PARAMS]]} for g in state[GROUPS]]
             extras.update({n: v for n, v in state.items() if n not in (STATE, GROUPS)})
-        moments, nest = _empty_dict(), None
-        if self._memo and len(parts) == 1 and (nest := outline_of(states[0][STATE])):
-            nest = [nest[0], lineup, layouts_of(parts[0].parameters), holding], nest[1]
-        slots = [(moments, 1), (moments, 2), (node, 3)]
-        self._fill(
-            slots, lambda walk: walk._moments(parts, states, members(), key, holding), key, nest
+        nest = None
+        if len(parts) == 1:
+            nest = nest_of(states[0][STATE], lineup, layouts_of(parts[0].parameters), holding)
+        stateful, moments, node[3] = self._replayed(
+            nest, key, lambda walk: walk._moments(parts, states, members(), key, holding)
         )
         labels, rest = self._pairs({GROUPS: groups, **extras}, key, holding, False)
-        node[1] = [tree.DICT, [STATE, *labels], [moments, *rest]]
+        node[1] = [tree.DICT, [STATE, *labels], [[tree.DICT, stateful, moments], *rest]]
 
     def _moments(
         self,

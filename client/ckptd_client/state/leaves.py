@@ -1,5 +1,6 @@
 """The tensors that a walk over a state finds: how each is held, and which are tied."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -40,16 +41,28 @@ class Leaves:
         self.leaves: list[Leaf] = []
         self.tensors: list[torch.Tensor] = []
         self._ranks = ranks
-        self._first_at: dict[int, int] = {}
-        self._all_at: dict[int, list[int]] = {}
+        self._at: dict[int, list[int]] = {}
         self._sharded: dict[tuple[object, int], tuple[Key, object]] = {}
+        # What ties go by: the addresses of plain tensors, and the ids of sharded ones.
+        self.tokens: set[int] = set()
+        # What `extend` has left out of the two tables: the first leaf's number, and the values.
+        self._unlisted: list[tuple[int, Iterable[Any]]] = []
 
     def empty_like(self) -> "Leaves":
         return Leaves(self._ranks)
 
-    def tokens(self) -> set[int]:
-        """The addresses and ids by which a later tensor could be tied to one of these."""
-        return {*self._first_at, *(value_id for _, value_id in self._sharded)}
+    def extend(
+        self,
+        leaves: list[Leaf],
+        tensors: Iterable[torch.Tensor],
+        values: Iterable[Any],
+        tokens: set[int],
+    ) -> None:
+        """Add what is tied to nothing so far. Each of `values` is what its tensor was found as."""
+        self._unlisted.append((len(self.leaves), values))
+        self.leaves += leaves
+        self.tensors += tensors
+        self.tokens |= tokens
 
     def add_plain(self, tensor: torch.Tensor, key: Key, holding: Holding, deferred: bool) -> Node:
         try:
@@ -61,8 +74,9 @@ class Leaves:
                 localize(tensor)  # Passes an empty tensor, and says what is wrong with any other.
             except UnsupportedError as error:
                 raise refusal(key, str(error)) from None
-        elif (first := self._first_at.setdefault(address, len(self.leaves))) != len(self.leaves):
-            sharers = self._all_at.setdefault(address, [first])
+        else:
+            self._meet(address)
+            sharers = self._at.setdefault(address, [])
             for number in sharers:
                 other, _, _, _, its_holding, _, _ = self.leaves[number]
                 same_use = _item_of(other) == _item_of(key) and its_holding == holding
@@ -81,6 +95,7 @@ class Leaves:
             return self.add_plain(local.pieces[0][1], key, holding, deferred)
         if holding is OWN:
             raise UnsupportedError("only a single local tensor can be PerRank")
+        self._meet(id(value))
         first, _ = self._sharded.setdefault((_item_of(key), id(value)), (key, value))
         if first != key:
             return [tree.TIE, first]
@@ -102,6 +117,17 @@ class Leaves:
             return declared
         replicas = self._ranks.replicas(world_ranks)
         return Holding("share", replicas) if replicas else COPY
+
+    def _meet(self, token: int) -> None:
+        while token in self.tokens and self._unlisted:
+            start, values = self._unlisted.pop()
+            for number, value in enumerate(values, start):
+                key, _, _, _, holding, _, _ = self.leaves[number]
+                if holding.shape is not None:
+                    self._sharded.setdefault((_item_of(key), id(value)), (key, value))
+                elif address := self.tensors[number].data_ptr():
+                    self._at.setdefault(address, []).append(number)
+        self.tokens.add(token)
 
 
 def refusal(key: Key, reason: str) -> SaveError:

@@ -18,7 +18,7 @@ from ckptd.format.tree import Node
 from ckptd.memo import Memo
 from ckptd_client.state.bulk import are_names, encoded
 from ckptd_client.state.leaves import Leaf, Leaves
-from ckptd_client.state.tensors import PLAIN, dtensor_type, view_traits
+from ckptd_client.state.tensors import PLAIN, dtensor_type, is_dtensor, view_traits
 
 FEWEST_TENSORS = 32
 _DEEPEST = 3
@@ -28,20 +28,14 @@ _sharded_traits = attrgetter("shape", "placements", "device_mesh", "requires_gra
 
 
 class Nest(NamedTuple):
-    key: Key
-    tensors: list[Any]
-    # All else that its walk depends on.
+    # All that its walk depends on, but for its tensors.
     outline: object
-    # Adds its tensors to the leaves, and gives a node for each of `slots`.
-    walk: Callable[[Leaves], list[Node]]
-    # Places in the tree, as a list and an index.
-    slots: list[tuple[list[Node], int]]
+    tensors: list[Any]
 
 
 class _Reading(NamedTuple):
     # With each DTensor's shard in its place.
     tensors: list[torch.Tensor]
-    # What ties go by: the addresses of plain tensors, and the ids of sharded ones.
     tokens: set[int]
     traits: object
 
@@ -53,8 +47,8 @@ class _Record(NamedTuple):
     positions: list[int]
 
 
-def outline_of(root: Mapping[Any, Any]) -> tuple[list[object], list[Any]] | None:
-    """Its keys and its tensors, if it is dicts within dicts that all end in tensors together."""
+def nest_of(root: Mapping[Any, Any], *context: object) -> Nest | None:
+    """None unless it is dicts within dicts that all end in tensors together."""
     first: Any = root
     for _ in range(_DEEPEST):
         if type(first := next(iter(first.values()), None)) is not dict:
@@ -62,12 +56,12 @@ def outline_of(root: Mapping[Any, Any]) -> tuple[list[object], list[Any]] | None
     if not isinstance(first, torch.Tensor):
         return None
     names, values = list(root), list(root.values())
-    outline: list[object] = [names]
+    outline: list[object] = [context, names]
     while are_names(names) and set(map(type, values)) == {dict} and len(outline) < 2 * _DEEPEST:
         names = list(chain.from_iterable(values))
         outline += [list(map(len, values)), names]
         values = list(chain.from_iterable(map(dict.values, values)))
-    return (outline, values) if are_names(names) and are_many_tensors(values) else None
+    return Nest(outline, values) if are_names(names) and are_many_tensors(values) else None
 
 
 def are_many_tensors(values: list[Any]) -> bool:
@@ -79,31 +73,31 @@ def layouts_of(tensors: list[Any]) -> list[object]:
     return [_sharded_traits(each) if type(each) is kind else each.shape for each in tensors]
 
 
-def settle(nests: list[Nest], found: Leaves, memo: Memo) -> None:
-    """Add each nest's tensors to the leaves, and put its nodes in the tree."""
-    readings = list(map(_read, nests))
-    tokens = [found.tokens(), *(reading.tokens for reading in readings if reading)]
-    # A tie from one nest to anything else takes a walk that sees them both.
-    are_apart = None not in readings and len(set().union(*tokens)) == sum(map(len, tokens))
-    for nest, reading in zip(nests, readings, strict=True):
-        nodes = _replay(nest, reading, found, memo) if reading and are_apart else None
-        for (parent, index), node in zip(nest.slots, nodes or nest.walk(found), strict=True):
-            parent[index] = node
+def replay(
+    nest: Nest, key: Key, walk: Callable[[Leaves], list[Node]], found: Leaves, memo: Memo
+) -> list[Node] | None:
+    """Do as `walk` would with `found`, unless that takes the walk itself."""
+    reading = _read(nest)
+    if reading is None or not reading.tokens.isdisjoint(found.tokens):
+        return None
 
-
-def _replay(nest: Nest, reading: _Reading, found: Leaves, memo: Memo) -> list[msgspec.Raw] | None:
     def record() -> _Record | None:
-        nodes = nest.walk(apart := found.empty_like())
+        nodes = walk(apart := found.empty_like())
         places = dict(zip(map(id, reading.tensors), count()))
-        if not all(id(tensor) in places for tensor in apart.tensors):
+        if any(id(tensor) not in places for tensor in apart.tensors) or any(
+            is_dtensor(each) and each.device_mesh.get_coordinate() is None for each in nest.tensors
+        ):
             return None
         positions = [places[id(tensor)] for tensor in apart.tensors]
         return _Record(list(map(encoded, nodes)), apart.leaves, positions)
 
-    if known := memo.get(("nest", nest.key), (nest.outline, reading.traits), record):
-        found.leaves += known.leaves
-        found.tensors += map(reading.tensors.__getitem__, known.positions)
-    return known and known.nodes
+    if not (known := memo.get(("nest", key), (nest.outline, reading.traits), record)):
+        return None
+    tensors, values = (
+        map(each.__getitem__, known.positions) for each in (reading.tensors, nest.tensors)
+    )
+    found.extend(known.leaves, tensors, values, reading.tokens)
+    return known.nodes
 
 
 def _read(nest: Nest) -> _Reading | None:
