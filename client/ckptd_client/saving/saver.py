@@ -1,6 +1,5 @@
 """A save during its call: flatten, plan, stage and hand over. And the saves still in flight."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +14,7 @@ from ckptd.storage import Place
 from ckptd_client.link.link import Link
 from ckptd_client.ranks import Ranks
 from ckptd_client.saving.export import Exports
-from ckptd_client.saving.flight import EndedError, Flight
+from ckptd_client.saving.flight import EndedError, Flight, Route
 from ckptd_client.saving.removal import Removal
 from ckptd_client.saving.request import (
     Call,
@@ -32,7 +31,6 @@ from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.companions import companions
 from ckptd_client.state.flatten import flatten
 
-_log = logging.getLogger("ckptd")
 # Small saves can be written faster than they commit, and must not queue without end.
 _MAX_IN_FLIGHT = 8
 
@@ -56,7 +54,7 @@ class Saver:
     def __init__(
         self, root: Place, ranks: Ranks, link: Link, stager: Stager, overlap: bool
     ) -> None:
-        self._root = root
+        self._route = Route(root, ranks.rank, link, stager, warned=set())
         self._ranks = ranks
         self._link = link
         self._stager = stager
@@ -67,7 +65,6 @@ class Saver:
         self._removals: list[Removal] = []
         self.exports = Exports(root)
         self._busy = threading.Lock()
-        self._warned: set[str] = set()
 
     def prepare(self, state: Mapping[str, Any]) -> None:
         self.join()  # Or their buffers would be allocated a second time.
@@ -83,7 +80,7 @@ class Saver:
         start = time.monotonic()
         with self._turn() as signals:
             # Even a refused save takes its number, so that all ranks go on counting alike.
-            flight = Flight(self._link, self._ranks.rank, signals, start)
+            flight = Flight(self._route, signals, start)
             self._last_committed = [flight.committed]
             counter, has_more = flight.handover.counter, False
             try:
@@ -112,14 +109,7 @@ class Saver:
                     flight.committed.set_result(False)
                     raise
             previous = self._flights[-1].save if self._flights else None
-            flight.take_off(
-                seal,
-                sum(part.size for part in plan.parts),
-                self._stager.finish,
-                previous,
-                self._root,
-                self._warn_once,
-            )
+            flight.take_off(seal, sum(part.size for part in plan.parts), previous)
             self._flights.append(flight)
             self._stager.last_staged = flight.save.staged
             if export_to:
@@ -139,7 +129,7 @@ class Saver:
         in_flight = [flight.committed for flight in self._flights if not flight.save.observed]
         self._removals = [removal for removal in self._removals if not removal.done.done()]
         earlier = [*in_flight, *self._last_committed, *(each.done for each in self._removals)]
-        self._removals.append(Removal(self._root, name, earlier, self._link.next_id))
+        self._removals.append(Removal(self._route.root, name, earlier, self._link.next_id))
 
     def join(self) -> None:
         futures.wait([removal.done for removal in self._removals])
@@ -180,11 +170,6 @@ class Saver:
                 yield signals
             finally:
                 self._busy.release()
-
-    def _warn_once(self, warning: str) -> None:
-        if self._ranks.rank == 0 and warning not in self._warned:
-            self._warned.add(warning)
-            _log.warning("%s", warning)
 
 
 def _await(future: futures.Future[Any], signals: HeldSignals) -> None:
