@@ -1,4 +1,4 @@
-"""One save as the link sees it: all that it would take to hand the save to another daemon."""
+"""Saves as the link sees them: all that it would take to hand them to another daemon."""
 
 import threading
 import time
@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ckptd import protocol
-
-Outgoing = tuple[protocol.Message, int | None]
+from ckptd_client.link.connection import Outgoing
 
 
 @dataclass
@@ -56,3 +55,22 @@ class Handover:
         self.result = self.result or result
         for event in (self.sent, self.voted, self.ended):
             event.set()
+
+
+class Handovers(dict[int, Handover]):
+    """The saves that a daemon may still need, by counter, oldest first."""
+
+    def fail_all(self, reason: str) -> None:
+        for save in self.values():
+            save.end(protocol.Failed(save.counter, reason))
+
+    def drop_if_over(self, save: Handover) -> None:
+        if save.is_over:
+            self.pop(save.counter, None)
+
+    def drop_ended(self) -> None:
+        """With no daemon connected, nobody reads what was lent for a save that has ended."""
+        for save in [save for save in self.values() if save.result]:
+            for number in list(save.lent):
+                save.release(number, None)
+            del self[save.counter]

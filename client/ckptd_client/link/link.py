@@ -1,13 +1,11 @@
-"""The connection to the daemon. It outlives any one daemon, and never blocks whoever sends."""
+"""The link to the daemon. It outlives any one daemon, and never blocks whoever sends."""
 
 import logging
 import math
 import os
 import select
-import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakSet
@@ -17,7 +15,8 @@ import msgspec
 from ckptd import launch, protocol
 from ckptd.errors import SaveError
 from ckptd.format.names import SaveId
-from ckptd_client.link.handover import Handover, Lent, Outgoing
+from ckptd_client.link.connection import Connection
+from ckptd_client.link.handover import Handover, Handovers, Lent
 
 _RETRY_SECONDS = 0.05
 _IDLE_RETRY_SECONDS = 1.0
@@ -42,11 +41,9 @@ class Link:
         self._name = f"the daemon at {self.address}" if address else "the daemon"
         self._hello = hello
         self._changed = threading.Condition()
-        self._socket: socket.socket | None = None
-        self._outbox: deque[Outgoing] = deque()
-        self._saves: dict[int, Handover] = {}
+        self._connection: Connection | None = None
+        self._saves = Handovers()
         self._next_counter = 0
-        self._sent_files: dict[str, bytes] = {}
         self._question: protocol.Message | None = None
         self._answer: protocol.Message | None = None
         self._expected: type = protocol.Welcome
@@ -91,7 +88,7 @@ class Link:
                 save.last, save.active_at = last, time.monotonic()
                 if save.counter in self._saves:
                     self._post(last)
-                self._tidy(save)
+                self._saves.drop_if_over(save)
 
     def forget(self, buffer: int) -> None:
         with self._changed:
@@ -121,15 +118,15 @@ class Link:
             os.eventfd_write(self._wakeup, 1)
         self._thread.join()
         with self._changed:
-            self._fail_all("its Client was closed first. The daemon may still commit it")
+            self._saves.fail_all("its Client was closed first. The daemon may still commit it")
             self._disconnect()
             self.close_descriptors()
 
     def close_descriptors(self) -> None:
         _open.discard(self)
         os.close(self._wakeup)
-        if self._socket:
-            self._socket.close()
+        if self._connection:
+            self._connection.socket.close()
 
     def _ask(
         self, question: protocol.Message | None, kind: type[Answer], patience: float
@@ -144,7 +141,7 @@ class Link:
                 self._thread.start()
             try:
                 while self._answer is None:
-                    limit = min(math.inf if self._socket else patience, self._hello.timeout)
+                    limit = min(math.inf if self._connection else patience, self._hello.timeout)
                     if self._trouble and time.monotonic() - self._heard_at > limit:
                         break
                     self._changed.wait(_RETRY_SECONDS)
@@ -157,35 +154,23 @@ class Link:
             return self._answer
 
     def _post(self, message: protocol.Message, fd: int | None = None) -> None:
-        if self._socket:
-            self._outbox.append((message, fd))
+        if self._connection:
+            self._connection.outbox.append((message, fd))
             self._flush()
-            if self._outbox:
+            if self._connection.outbox:
                 os.eventfd_write(self._wakeup, 1)
 
     def _flush(self) -> None:
-        while self._outbox and self._socket:
-            message, fd = self._outbox[0]
+        while self._connection and self._connection.outbox:
             try:
-                protocol.send(self._socket, self._abridged(message), () if fd is None else (fd,))
+                sent = self._connection.send_next()
             except OSError as error:
                 # The socket is full or broken, or descriptors are short. The thread tries again.
                 if not isinstance(error, BlockingIOError):
                     self._trouble = f"sending to it failed: {error}"
                 return
-            self._outbox.popleft()
-            if isinstance(message, protocol.Seal):
-                self._sent_files = message.attachments
-                if message.counter in self._saves:
-                    self._saves[message.counter].sent.set()
-
-    def _abridged(self, message: protocol.Message) -> protocol.Message:
-        """A tokenizer's files are megabytes, and the same at every save."""
-        if not isinstance(message, protocol.Seal):
-            return message
-        files = message.attachments
-        new = {path: data for path, data in files.items() if self._sent_files.get(path) is not data}
-        return msgspec.structs.replace(message, attachments=new, repeats=list(files.keys() - new))
+            if isinstance(sent, protocol.Seal) and sent.counter in self._saves:
+                self._saves[sent.counter].sent.set()
 
     def _run(self) -> None:
         try:
@@ -201,14 +186,14 @@ class Link:
 
     def _serve(self) -> None:
         is_needed = self._saves or self._question or not self._was_welcomed
-        if self._socket is None and (is_needed or time.monotonic() > self._retry_at):
+        if self._connection is None and (is_needed or time.monotonic() > self._retry_at):
             self._connect()
             self._retry_at = time.monotonic() + _IDLE_RETRY_SECONDS
         poller = select.poll()
         poller.register(self._wakeup, select.POLLIN)
-        if self._socket:
-            poller.register(self._socket, select.POLLIN)
-        is_idle = self._socket and not self._outbox
+        if self._connection:
+            poller.register(self._connection.socket, select.POLLIN)
+        is_idle = self._connection and not self._connection.outbox
         seconds = min(1.0, self._hello.timeout / 4) if is_idle else _RETRY_SECONDS
         if self._wakeup in dict(poller.poll(seconds * 1000)):
             os.eventfd_read(self._wakeup)
@@ -220,7 +205,7 @@ class Link:
 
     def _connect(self) -> None:
         try:
-            sock = launch.connect(self.address)
+            connection = Connection(launch.connect(self.address))
         except SaveError as error:
             with self._changed:
                 self._handle(protocol.Refused(str(error).rstrip(".")))
@@ -229,20 +214,20 @@ class Link:
             self._trouble = f"nothing listens there ({error.strerror}). Start it with `ckptd`"
             return
         with self._changed:
-            self._drop_ended()
-            self._socket, self._trouble = sock, "it, or its storage, does not respond"
+            self._saves.drop_ended()
+            self._connection, self._trouble = connection, "it, or its storage, does not respond"
             counter = min(self._saves, default=self._next_counter)
-            self._outbox.append((msgspec.structs.replace(self._hello, counter=counter), None))
+            connection.outbox.append((msgspec.structs.replace(self._hello, counter=counter), None))
             for save in self._saves.values():
-                self._outbox.extend(save.messages())
+                connection.outbox.extend(save.messages())
             if self._question:
-                self._outbox.append((self._question, None))
+                connection.outbox.append((self._question, None))
             self._flush()
 
     def _receive(self) -> None:
-        while self._socket:
+        while connection := self._connection:
             try:
-                with protocol.received(self._socket, protocol.FROM_DAEMON) as (message, _):
+                with protocol.received(connection.socket, protocol.FROM_DAEMON) as (message, _):
                     self._handle(message)
             except BlockingIOError:
                 return
@@ -263,7 +248,7 @@ class Link:
                 save.end(message)
             case protocol.Refused():
                 self._answer, self._trouble = message, message.reason
-                self._fail_all(f"{self._name} cannot be used: {message.reason}")
+                self._saves.fail_all(f"{self._name} cannot be used: {message.reason}")
             case protocol.Alive() if message.warning:
                 _log.warning("A save of rank %d %s.", self._hello.rank, message.warning)
             case protocol.Welcome():
@@ -273,21 +258,19 @@ class Link:
         if isinstance(message, self._expected):
             self._question, self._answer = None, message
         if save:
-            self._tidy(save)
+            self._saves.drop_if_over(save)
 
     def _disconnect(self) -> None:
-        if self._socket:
-            self._socket.close()
-        self._socket = None
-        self._outbox.clear()
-        self._sent_files = {}
+        if self._connection:
+            self._connection.socket.close()
+        self._connection = None
         if not isinstance(self._answer, protocol.Refused):
             self._trouble = "it exited"
         for save in self._saves.values():
             save.daemons_lost += 1
             if save.daemons_lost > _MAX_DAEMONS_LOST:
                 save.end(protocol.Failed(save.counter, f"{self._name} keeps dying. See its log"))
-        self._drop_ended()
+        self._saves.drop_ended()
 
     def _check_deadlines(self) -> None:
         timeout = self._hello.timeout
@@ -299,23 +282,8 @@ class Link:
             elif silence > _WARN_SECONDS and not self._has_warned:
                 self._has_warned = True
                 _log.warning("A save is waiting for %s: %s.", self._name, self._trouble)
-        if self._socket is None:
-            self._drop_ended()
-
-    def _fail_all(self, reason: str) -> None:
-        for save in self._saves.values():
-            save.end(protocol.Failed(save.counter, reason))
-
-    def _drop_ended(self) -> None:
-        """With no daemon connected, nobody reads what was lent for a save that has ended."""
-        for save in [save for save in self._saves.values() if save.result]:
-            for number in list(save.lent):
-                save.release(number, None)
-            del self._saves[save.counter]
-
-    def _tidy(self, save: Handover) -> None:
-        if save.is_over:
-            self._saves.pop(save.counter, None)
+        if self._connection is None:
+            self._saves.drop_ended()
 
 
 def _close_in_child() -> None:
