@@ -20,7 +20,8 @@ from ckptd_client.conversion.stream import Progress
 from ckptd_client.conversion.to_ckptd import write_ckptd
 from ckptd_client.conversion.to_hf import write_hf
 from ckptd_client.conversion.to_torch import write_dcp, write_torch
-from ckptd_client.formats.recognition import companions_in, open_latest
+from ckptd_client.formats.opening import companions_in
+from ckptd_client.formats.recognition import open_latest
 from ckptd_client.state.collector import collector_paused
 from ckptd_client.state.notes import CONFIG, NOTES
 

@@ -11,7 +11,7 @@ from ckptd.format.names import item_folder
 from ckptd_client.conversion.comparison import examine
 from ckptd_client.conversion.contents import Contents
 from ckptd_client.formats.foreign import STATE_DICTS
-from ckptd_client.formats.recognition import MODEL_FOLDER
+from ckptd_client.formats.opening import MODEL_FOLDER
 from ckptd_client.state.notes import ADAPTER_CONFIG, CONFIG, EMBEDDING, NOTES
 
 _log = logging.getLogger("ckptd")
@@ -33,8 +33,8 @@ def adapter_weights(contents: Contents) -> dict[str, Any]:
             f"Cannot make an adapter folder of {contents.path}: {notes.adapter_obstacle}. Load it "
             "into its model, and call save_pretrained."
         )
-    has_alpha = contents.config(ADAPTER_CONFIG).get("lora_alpha") is not None
-    if any(".lora_" in name for name in weights) and not has_alpha:
+    config = contents.config(ADAPTER_CONFIG)
+    if any(".lora_" in name for name in weights) and config.get("lora_alpha") is None:
         raise CheckpointError(
             f"{contents.path} has LoRA weights, but no {ADAPTER_CONFIG} that gives their "
             "lora_alpha, without which they mean nothing. Name a folder that has one with --config."
@@ -44,7 +44,6 @@ def adapter_weights(contents: Contents) -> dict[str, Any]:
     if not any(_NAMED_LORA.search(name) or "default" in name.split(".") for name in weights):
         return weights
     # The state dict of a live model, saved by another program.
-    config = contents.config(ADAPTER_CONFIG)
     is_plain = config.get("bias", "none") == "none" and not config.get("trainable_token_indices")
     if config.get("peft_type", "LORA") != "LORA" or not is_plain:
         raise CheckpointError(
