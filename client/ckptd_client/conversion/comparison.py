@@ -45,7 +45,7 @@ def examine(
     """Each group is one stand-in, or two of the same shape."""
     outcomes = [Outcome([Census() for _ in group], Distance()) for group in groups]
     done, total = 0, sum(tensor.nbytes for group in groups for tensor in group)
-    local, lock = threading.local(), threading.Lock()
+    maker, lock = Maker(), threading.Lock()
 
     def work(batch: list[tuple[int, Box]]) -> None:
         nonlocal done
@@ -53,7 +53,7 @@ def examine(
             [Portion(t, box, torch.empty(box.size, dtype=t.dtype, device="cpu")) for t in groups[n]]
             for n, box in batch
         ]
-        vars(local).setdefault("maker", Maker()).make([p for window in windows for p in window])
+        maker.make([p for window in windows for p in window])
         found = [_measure([portion.target for portion in window]) for window in windows]
         with lock:
             for (number, _), part in zip(batch, found, strict=True):

@@ -19,11 +19,9 @@ from ckptd_client.conversion.recipes import deferred, terms_of
 from ckptd_client.conversion.stream import Progress
 from ckptd_client.formats.foreign import Foreign
 from ckptd_client.formats.recognition import open_latest
-from ckptd_client.formats.standins import map_tensors
+from ckptd_client.formats.standins import flatten_alone, map_tensors
 from ckptd_client.loading.read import item_names, read_source
-from ckptd_client.ranks import Ranks
 from ckptd_client.state.codecs import dtype_name
-from ckptd_client.state.flatten import flatten
 
 
 @dataclass(frozen=True)
@@ -148,7 +146,7 @@ def _change(key: str, before: Any, after: Any, outcome: Outcome | None) -> Chang
 
 def _encoded(value: Any) -> object:
     """Equal exactly if the values would be saved alike, which also holds for NaNs and arrays."""
-    flat = flatten({"value": [value]}, Ranks(distributed=False), overlap=False)
+    flat = flatten_alone({"value": [value]})
     real = [tensor.contiguous().view(-1) for tensor in flat.tensors if not terms_of(tensor)]
     return flat.items, [digest(tensor.view(torch.uint8).numpy().data) for tensor in real]
 

@@ -1,6 +1,7 @@
 """What a tensor that is yet to be written will be made of, and making any part of it."""
 
 import mmap
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -44,8 +45,8 @@ def terms_of(tensor: torch.Tensor) -> list[Term]:
     return origin_of(tensor) or []
 
 
-class Maker:
-    """For one thread. It keeps its memory from one call to the next."""
+class Maker(threading.local):
+    """Each thread that uses it keeps memory of its own from one call to the next."""
 
     def __init__(self) -> None:
         self._buffer = memoryview(b"")

@@ -1,7 +1,6 @@
 """Turning the plan of a file into its bytes. Threads fill windows ahead of whoever writes them."""
 
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -46,7 +45,7 @@ class Streamer:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_THREADS)
         self._free = [pages(_WINDOW_BYTES) for _ in range(_THREADS + 2)]
-        self._local = threading.local()
+        self._maker = Maker()
 
     def __enter__(self) -> Self:
         return self
@@ -79,7 +78,7 @@ class Streamer:
             for box in stretch(segment.box, first // width, end // width):
                 target = image[at : (at := at + box.volume * width)].view(tensor.dtype)
                 portions.append(Portion(tensor, box, target.view(box.size)))
-        vars(self._local).setdefault("maker", Maker()).make(portions)
+        self._maker.make(portions)
         _, at, first, end = slices[-1]
         return at + end - first
 

@@ -14,17 +14,16 @@ from ckptd.format.tally import Tally
 from ckptd_client.conversion.contents import Contents
 from ckptd_client.conversion.output import Output
 from ckptd_client.conversion.stream import Segment, Values
-from ckptd_client.ranks import Ranks
+from ckptd_client.formats.standins import flatten_alone
 from ckptd_client.saving.request import check_contents
 from ckptd_client.staging.plan import Arrangement, make_plan
-from ckptd_client.state.flatten import flatten
 
 # Not its folder's name, so that retention takes it for a copy that somebody made, and spares it.
 _NAME = "converted checkpoint"
 
 
 def write_ckptd(contents: Contents, output: Output, max_shard_bytes: int) -> None:
-    flat = flatten(contents.state, Ranks(distributed=False), overlap=False)
+    flat = flatten_alone(contents.state)
     files = {path: data for path, data in contents.files.items() if is_attachment_path(path)}
     check_contents(flat.items, files)
     tensors = dict(zip((leaf[0] for leaf in flat.leaves), flat.tensors, strict=True))

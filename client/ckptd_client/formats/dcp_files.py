@@ -17,9 +17,9 @@ from ckptd.format.index import Count, Counts
 from ckptd.format.names import Key
 from ckptd.format.tree import MAX_DEPTH
 from ckptd_client.formats.dcp_metadata import dtype_in, parse_metadata
-from ckptd_client.formats.foreign import Chunk, Foreign, Later, Place
+from ckptd_client.formats.foreign import Chunk, Foreign, Later, Position
 from ckptd_client.formats.standins import map_tensors
-from ckptd_client.formats.torch_files import place_of, unpickle
+from ckptd_client.formats.torch_files import position_of, unpickle
 from ckptd_client.state.codecs import Unreadable
 
 # Ranks that save without collectives each write one of their own.
@@ -124,8 +124,8 @@ def _leaf(source: Foreign, name: str, leaf: _Tensor | _Archive) -> Any:
         return source.stand_in(name, leaf.shape, leaf.dtype, chunks)
 
     def replace(tensor: torch.Tensor, _: Key) -> torch.Tensor:
-        place, box = place_of(tensor, leaf.path, leaf.start), Box.whole(tensor.shape)
-        return source.stand_in(name, box.size, tensor.dtype, [Chunk(box, lambda: place)])
+        position, box = position_of(tensor, leaf.path, leaf.start), Box.whole(tensor.shape)
+        return source.stand_in(name, box.size, tensor.dtype, [Chunk(box, lambda: position)])
 
     try:
         return map_tensors(_unpickle(source, leaf), replace)
@@ -133,12 +133,14 @@ def _leaf(source: Foreign, name: str, leaf: _Tensor | _Archive) -> Any:
         return Unreadable(str(error))
 
 
-def _find(source: Foreign, name: str, archive: _Archive, size: Shape, dtype: torch.dtype) -> Place:
+def _find(
+    source: Foreign, name: str, archive: _Archive, size: Shape, dtype: torch.dtype
+) -> Position:
     try:
         tensor = _unpickle(source, archive)
         if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != (size, dtype):
             raise ValueError("it is not what the metadata describes")
-        return place_of(tensor, archive.path, archive.start)
+        return position_of(tensor, archive.path, archive.start)
     except ValueError as error:
         where = source.storage.root / archive.path
         raise CorruptError(f"Cannot read {name} in {where}: {error}.") from None

@@ -14,10 +14,8 @@ from ckptd.format.index import Piece, Shard
 from ckptd.format.names import BARE, Key
 from ckptd.format.tree import DICT, Node, decode_tree, encode_tree
 from ckptd.storage import Storage
-from ckptd_client.formats.standins import origin_of, stand_in
-from ckptd_client.ranks import Ranks
+from ckptd_client.formats.standins import flatten_alone, origin_of, stand_in
 from ckptd_client.state.codecs import dtype_name
-from ckptd_client.state.flatten import Flat, flatten
 
 # The item that a model's own files are taken for.
 MODEL = "model"
@@ -25,7 +23,7 @@ MODEL = "model"
 STATE_DICTS = ("state_dict", "model_state_dict")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where the first element of a box is, and its strides unless they are row-major."""
 
     path: str
@@ -36,7 +34,7 @@ class Place(NamedTuple):
 class Chunk(NamedTuple):
     box: Box
     # Called only if the box is wanted, since it may have to parse a header.
-    find: Callable[[], Place]
+    find: Callable[[], Position]
 
 
 class Later(NamedTuple):
@@ -121,7 +119,7 @@ class Foreign(Source):
             value = self._items[item]
             value = value.make() if isinstance(value, Later) else value
             try:
-                flat = _flatten({item: value} if item else value)
+                flat = flatten_alone({item: value} if item else value)
             except SaveError as error:
                 cause = str(error).removeprefix("Cannot save ")
                 raise CheckpointError(f"{self.path} has what ckptd cannot read: {cause}") from None
@@ -156,15 +154,11 @@ class Foreign(Source):
         return data
 
 
-def _flatten(state: Mapping[str, Any]) -> Flat:
-    return flatten(state, Ranks(distributed=False), overlap=False)
-
-
 def _is_item(value: Any) -> bool:
     """As a save decides it. What it would refuse is an item too, to fail only if it is wanted."""
     if isinstance(value, Later | dict | torch.Tensor):
         return not isinstance(value, torch.Tensor)
     try:
-        return BARE not in _flatten({"value": value}).items
+        return BARE not in flatten_alone({"value": value}).items
     except SaveError:
         return True

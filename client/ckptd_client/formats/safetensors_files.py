@@ -16,7 +16,7 @@ from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Box
 from ckptd.format.image import METADATA, SHARDING
 from ckptd.format.index import Count, Counts
-from ckptd_client.formats.foreign import MODEL, Chunk, Foreign, Place
+from ckptd_client.formats.foreign import MODEL, Chunk, Foreign, Position
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.notes import CONFIG, EMBEDDING, parse_config
 
@@ -72,7 +72,7 @@ def read_safetensors(source: Foreign, paths: Iterable[str]) -> dict[str, torch.T
                 raise CorruptError(
                     f"{source.path} holds {name} more than once. Name the one file to read."
                 )
-            chunks[name][box] = Chunk(box, partial(Place, path, start))
+            chunks[name][box] = Chunk(box, partial(Position, path, start))
     tensors = {}
     for name, boxes in chunks.items():
         ends = [[at + length for at, length in zip(*box, strict=True)] for box in boxes]

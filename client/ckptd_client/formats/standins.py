@@ -6,7 +6,7 @@ dtype of the real thing, one element of memory, and an `origin` that says where 
 
 import copy
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ import torch
 from ckptd.errors import CheckpointError
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import MAX_DEPTH
+from ckptd_client.ranks import Ranks
+from ckptd_client.state.flatten import Flat, flatten
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype, origin: object) -> torch.Tensor:
@@ -25,6 +27,11 @@ def stand_in(shape: Sequence[int], dtype: torch.dtype, origin: object) -> torch.
 def origin_of(tensor: torch.Tensor) -> Any:
     """None for a real tensor."""
     return vars(tensor).get("origin")
+
+
+def flatten_alone(state: Mapping[str, Any]) -> Flat:
+    """As a lone rank would for a save, whatever world this process is in."""
+    return flatten(state, Ranks(distributed=False), overlap=False)
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor, Key], Any], key: Key = ()) -> Any:

@@ -16,7 +16,7 @@ import torch
 from ckptd.errors import CheckpointError, CorruptError
 from ckptd.format.geometry import Box, extent
 from ckptd.format.names import Key, dotted
-from ckptd_client.formats.foreign import Chunk, Foreign, Place
+from ckptd_client.formats.foreign import Chunk, Foreign, Position
 from ckptd_client.formats.numpy_pickles import STAND_INS
 from ckptd_client.formats.standins import map_tensors
 from ckptd_client.state.codecs import Unreadable
@@ -58,7 +58,7 @@ def _allowing_more() -> Iterator[None]:
             yield
 
 
-def place_of(tensor: torch.Tensor, path: str, start: int = 0) -> Place:
+def position_of(tensor: torch.Tensor, path: str, start: int = 0) -> Position:
     """For a tensor on "meta", from an archive that begins at byte `start` of a file."""
     storage: Any = tensor.untyped_storage()
     first = int(tensor.storage_offset())
@@ -68,7 +68,7 @@ def place_of(tensor: torch.Tensor, path: str, start: int = 0) -> Place:
     if tensor.numel() and end > storage.nbytes():
         raise ValueError("it reaches past its storage")
     strides = None if tensor.is_contiguous() else tensor.stride()
-    return Place(path, start + storage._checkpoint_offset + first * tensor.itemsize, strides)
+    return Position(path, start + storage._checkpoint_offset + first * tensor.itemsize, strides)
 
 
 def read_torch_file(source: Foreign, path: str) -> dict[Any, Any]:
@@ -90,13 +90,13 @@ def _in_place(source: Foreign, path: str, file: IO[bytes]) -> Any:
     made: dict[object, torch.Tensor] = {}
 
     def replace(tensor: torch.Tensor, key: Key) -> torch.Tensor:
-        place, shape = place_of(tensor, path), tuple(tensor.shape)
+        position, shape = position_of(tensor, path), tuple(tensor.shape)
         storage: Any = tensor.untyped_storage()
         if records.get(storage._checkpoint_offset, 0) != storage.nbytes():
             raise ValueError("its records have been moved")
-        chunks = [Chunk(Box.whole(shape), lambda: place)]
+        chunks = [Chunk(Box.whole(shape), lambda: position)]
         found = source.stand_in(dotted(key), shape, tensor.dtype, chunks)
-        return made.setdefault((place, shape, tensor.dtype), found)
+        return made.setdefault((position, shape, tensor.dtype), found)
 
     with suppress(ValueError, AttributeError, RuntimeError, zipfile.BadZipFile):
         records = _records(file)
@@ -134,7 +134,7 @@ def _in_memory(source: Foreign, path: str, file: IO[bytes]) -> Any:
             values = tensor.detach().resolve_conj().resolve_neg().contiguous()
             array = values.view(carrier(tensor.dtype)).numpy().reshape(-1)
             source.images[name] = array.view("uint8").data
-            chunks = [Chunk(Box.whole(shape), partial(Place, name, 0))]
+            chunks = [Chunk(Box.whole(shape), partial(Position, name, 0))]
             made[view] = source.stand_in(dotted(key), shape, tensor.dtype, chunks)
         return made[view]
 
