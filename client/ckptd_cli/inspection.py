@@ -28,11 +28,13 @@ def _existing(path: str) -> str:
 
 
 Root = Annotated[str, typer.Argument(callback=_existing, help="The root given to Client.")]
-Place = Annotated[str, typer.Argument(callback=_existing, help="A checkpoint or a root.")]
+CheckpointOrRoot = Annotated[
+    str, typer.Argument(callback=_existing, help="A checkpoint or a root.")
+]
 _STATUS_SECONDS = 2.0
 
 
-def ls(path: Place, as_json: AsJson = False) -> None:
+def ls(path: CheckpointOrRoot, as_json: AsJson = False) -> None:
     """List checkpoints, oldest first."""
     found = [_describe(entry) for entry in _entries_at(path)]
     if as_json:
@@ -52,7 +54,7 @@ def ls(path: Place, as_json: AsJson = False) -> None:
 
 
 def show(
-    path: Place,
+    path: CheckpointOrRoot,
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -93,7 +95,7 @@ def show(
         )
 
 
-def verify(path: Place, as_json: AsJson = False) -> None:
+def verify(path: CheckpointOrRoot, as_json: AsJson = False) -> None:
     """Check every byte of a checkpoint, or of all in a root. Exits with 1 if any is damaged."""
     find(open_storage(path))  # Finding nothing to check must not pass for success.
     faults: dict[str, list[str]] = {}
@@ -105,12 +107,11 @@ def verify(path: Place, as_json: AsJson = False) -> None:
                 output.complain(error)
     if as_json:
         output.print_json([{"path": path, "faults": found} for path, found in faults.items()])
-    for checkpoint, found in {} if as_json else faults.items():
-        for line in [
-            f"{checkpoint}: {'DAMAGED' if found else 'sound'}",
-            *(f"  {f}" for f in found),
-        ]:
-            output.say(line)
+    else:
+        for checkpoint, found in faults.items():
+            output.say(f"{checkpoint}: {'DAMAGED' if found else 'sound'}")
+            for fault in found:
+                output.say(f"  {fault}")
     raise typer.Exit(not faults or any(faults.values()))
 
 
@@ -128,15 +129,9 @@ def status(
     elif not daemons:
         where = f" at {socket}." if socket else ". A Client starts one when it needs one."
         output.say(f"No daemon answers{where}")
-    for path, daemon in {} if as_json else daemons.items():
-        output.say(
-            f"{path}: ckptd {daemon.version}, pid {daemon.pid}, {len(daemon.saves)} in flight"
-        )
-        if daemon.saves:
-            output.print_table(["Root", "Save", "Rank", "State"], daemon.saves)
-        if daemon.kept:
-            rows = [(*which, output.size(nbytes)) for *which, nbytes in daemon.kept]
-            output.print_table(["Root", "Save", "Rank", "Kept for a restart"], rows)
+    else:
+        for path, daemon in daemons.items():
+            _print_status(path, daemon)
     raise typer.Exit(not daemons)
 
 
@@ -161,6 +156,15 @@ def _ask(path: Path) -> protocol.Status | None:
         return None
     except (OSError, EOFError, protocol.ProtocolError):
         return None
+
+
+def _print_status(path: Path, daemon: protocol.Status) -> None:
+    output.say(f"{path}: ckptd {daemon.version}, pid {daemon.pid}, {len(daemon.saves)} in flight")
+    if daemon.saves:
+        output.print_table(["Root", "Save", "Rank", "State"], daemon.saves)
+    if daemon.kept:
+        rows = [(*which, output.size(nbytes)) for *which, nbytes in daemon.kept]
+        output.print_table(["Root", "Save", "Rank", "Kept for a restart"], rows)
 
 
 def _entries_at(path: str) -> list[Entry]:
