@@ -140,10 +140,8 @@ def load(
     readers = FileSystemReader, HuggingFaceStorageReader
     _check_stock("storage_reader", storage_reader, *readers)
     state = _state_dicts(state_dict)
-    wanted, is_partial = (
-        {key for key, _ in _leaves(state, "")},
-        planner and planner.allow_partial_load,
-    )
+    wanted = {key for key, _ in _leaves(state, "")}
+    is_partial = planner and planner.allow_partial_load
     await_saves()
     load_any(
         _path(checkpoint_id, storage_reader),

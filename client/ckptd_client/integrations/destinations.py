@@ -109,7 +109,7 @@ class Destinations:
         # In a folder, what it displaces may hold files to be kept, so that goes afterwards.
         overwrite = not isinstance(path, Path)
         inner = client.save(
-            Call(step, state, None, files, path.name, overwrite, None, files_for_plan)
+            Call(step, state, None, files, path.name, overwrite, files_for_plan=files_for_plan)
         )
         inner.observed = True  # Through the future that stands for it.
         save = result(step, inner.nbytes)
@@ -154,11 +154,8 @@ class Destinations:
         if self._pid == os.getpid():
             self.join()
             _live.discard(self)
-            clients, self._clients, self._retired = (
-                [*self._retired, *self._clients.values()],
-                {},
-                [],
-            )
+            clients = [*self._retired, *self._clients.values()]
+            self._clients, self._retired = {}, []
             with ExitStack() as stack:
                 for client in clients:
                     stack.callback(client.close)

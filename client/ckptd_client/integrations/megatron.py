@@ -86,8 +86,7 @@ def load(
     **unused: Any,
 ) -> Any:
     """`strict` is a value of `dist_ckpt_load_strictness`. Stock checkpoints go to stock code."""
-    await_saves()
-    if not places.is_ours(place_of(checkpoint_dir)):
+    if not _is_ours(checkpoint_dir):
         return stock.load(
             sharded_state_dict, str(checkpoint_dir), sharded_strategy, strict=strict, **unused
         )
@@ -130,8 +129,7 @@ def load(
 
 
 def load_common_state_dict(checkpoint_dir: AnyPath) -> dict[str, Any]:
-    await_saves()
-    if not places.is_ours(place_of(checkpoint_dir)):
+    if not _is_ours(checkpoint_dir):
         return dict(stock.load_common_state_dict(str(checkpoint_dir)))
     return dict(from_plain(read(checkpoint_dir, rank=0, items=[_COMMON])[_COMMON]))
 
@@ -144,14 +142,17 @@ def load_content_metadata(
 
 
 def check_is_distributed_checkpoint(checkpoint_dir: AnyPath) -> bool:
-    await_saves()
-    is_ours = places.is_ours(place_of(checkpoint_dir))
-    return is_ours or bool(stock.check_is_distributed_checkpoint(checkpoint_dir))
+    return _is_ours(checkpoint_dir) or bool(stock.check_is_distributed_checkpoint(checkpoint_dir))
 
 
 def __getattr__(name: str) -> Any:
     """The rest of Megatron's module, such as ShardedTensor."""
     return getattr(stock, name)
+
+
+def _is_ours(path: AnyPath) -> bool:
+    await_saves()
+    return places.is_ours(place_of(path))
 
 
 def _shards(state: Any) -> Iterator[Any]:

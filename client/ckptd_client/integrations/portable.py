@@ -32,13 +32,16 @@ def to_plain(value: Any, key: str, depth: int = 0) -> Any:
     def inner(each: Any, name: object) -> Any:
         return to_plain(each, f"{key}.{name}", depth + 1)
 
+    def instead(plainer: Any) -> Any:
+        return to_plain(plainer, key, depth + 1)
+
     kind = type(value)
     if kind in (dict, OrderedDict) and not hasattr(value, "_metadata"):
         return kind({name: inner(each, name) for name, each in value.items()})
     if kind in (list, tuple):
         return kind(inner(each, n) for n, each in enumerate(value))
     if kind is Namespace:
-        return Namespace(**to_plain(vars(value), key, depth + 1))
+        return Namespace(**instead(vars(value)))
     if kind in BY_TYPE:
         return value
     if isinstance(value, nn.Module):
@@ -54,20 +57,12 @@ def to_plain(value: Any, key: str, depth: int = 0) -> Any:
         return {_KIND: "partial", "value": inner([value.func, value.args, value.keywords], "call")}
     if kind.__module__.startswith("omegaconf."):
         plain = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
-        return {_KIND: "omegaconf", "value": to_plain(plain, key, depth + 1)}
+        return {_KIND: "omegaconf", "value": instead(plain)}
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return {
-            _KIND: "fields",
-            "name": _name_of(kind, key),
-            "value": to_plain(fields, key, depth + 1),
-        }
+        return {_KIND: "fields", "name": _name_of(kind, key), "value": instead(fields)}
     if isinstance(value, dict) and kind.__name__ == "AttributeDict":
-        return {
-            _KIND: "dict",
-            "name": _name_of(kind, key),
-            "value": to_plain(dict(value), key, depth + 1),
-        }
+        return {_KIND: "dict", "name": _name_of(kind, key), "value": instead(dict(value))}
     return value
 
 

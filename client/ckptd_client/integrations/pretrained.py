@@ -21,7 +21,7 @@ class Pretrained:
     """For one model, as it is wrapped for training. Every rank makes the same calls."""
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self._model, self._ranks = model, ranks
+        self._ranks = ranks
         self._inner: Any = unwrapped(model)
         self._is_peft = adapter.is_peft(self._inner)
         self._is_sharded = any(map(is_dtensor, model.state_dict().values()))

@@ -93,9 +93,8 @@ class CkptdMixin:
         run_dir = self._get_output_dir(trial=trial)
         path = os.path.join(run_dir, f"checkpoint-{self.state.global_step}")
         best = os.path.join(run_dir, f"checkpoint-{self.state.best_global_step}")
-        if absolute(best) in {absolute(path), *self._destinations.in_flight()} or os.path.exists(
-            best
-        ):
+        is_coming = absolute(best) in {absolute(path), *self._destinations.in_flight()}
+        if is_coming or os.path.exists(best):
             self.state.best_model_checkpoint = best
         state = self._pretrained.state()
         if not self.args.save_only_model:
