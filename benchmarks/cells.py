@@ -9,6 +9,8 @@ class Cell(NamedTuple):
     ranks: int = 1
     # Bytes a second that the disk is held to.
     disk_speed: int | None = None
+    # For torch, if not one for each core.
+    threads: int | None = None
 
 
 # The modes that are left out lose to these wherever all are run.
@@ -40,6 +42,7 @@ SAVES = {
     "experts, dicts": _saves("--shape experts --plain"),
     "experts, FSDP2": _saves("--shape experts --parallel fsdp", ranks=2, rounds=3),
     "small, every step": Cell("stall.py", "--shape small --saves 10 --rounds 5"),
+    "small, a core to spare": _saves("--shape small --saves 10")._replace(threads=1),
     "values": _saves("--shape values"),
     "convnet": _saves("--shape convnet"),
     "quantized": _saves("--shape quantized"),

@@ -8,6 +8,7 @@ Each run's readings are kept, so that --resume can go on after an interruption.
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -30,9 +31,15 @@ def run(cell: Cell, kept: Path, arguments: argparse.Namespace) -> str:
     command = [sys.executable, *launcher * (cell.ranks > 1), HERE / cell.script]
     command += [*cell.options.split(), *(["--json", kept] if kept.suffix == ".json" else [])]
     disk = slow_disk(arguments.dir, cell.disk_speed) if cell.disk_speed else None
+    threads = {"OMP_NUM_THREADS": str(cell.threads)} if cell.threads else {}
     print(f"Running {cell.script}: {kept.stem}", flush=True)
     with disk or nullcontext(arguments.dir) as folder, kept.with_suffix(".log").open("w") as log:
-        ended = subprocess.run([*command, "--dir", folder], stdout=log, stderr=subprocess.STDOUT)
+        ended = subprocess.run(
+            [*command, "--dir", folder],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | threads,
+        )
     if ended.returncode:
         sys.exit(f"That failed. See {log.name}, then go on with --resume.")
     if kept.suffix != ".json":

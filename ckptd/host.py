@@ -1,4 +1,4 @@
-"""What Linux says about this host's memory: how much there is, and which is near a device."""
+"""What Linux says about this host's memory and cores."""
 
 import os
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _SCARCE_FRACTION = 0.2
+_FEW_CORES = 4
 
 
 class _Level(NamedTuple):
@@ -31,6 +32,11 @@ def available_bytes(cgroups: str, mount: Path = _CGROUPS) -> int:
 
 def is_memory_scarce(cgroups: str, mount: Path = _CGROUPS) -> bool:
     return any(room < limit * _SCARCE_FRACTION for room, limit in _levels(cgroups, mount))
+
+
+def has_few_cores() -> bool:
+    """Whether the daemon's work has to take cores from training."""
+    return len(os.sched_getaffinity(0)) <= _FEW_CORES
 
 
 def cpus_near(device: Path) -> set[int]:

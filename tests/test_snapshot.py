@@ -1,5 +1,6 @@
 """A checkpoint holds the state as it was at the call, whatever happens next."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -183,7 +184,7 @@ def test_a_save_may_be_made_in_inference_mode_and_the_next_outside(root):
 @pytest.mark.parametrize("cores", [2, 64])
 def test_checksums_are_the_same_whoever_computes_them(root, monkeypatch, cores):
     calls = []
-    monkeypatch.setattr(cpu.os, "sched_getaffinity", lambda _: set(range(cores)))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
     hashed = cpu._copy_and_hash
     monkeypatch.setattr(cpu, "_copy_and_hash", lambda *args: calls.append(args) or hashed(*args))
     sizes = [5_000_001, 0, 3, 65_536, 700_000]

@@ -18,6 +18,7 @@ from ckptd import __version__, launch, protocol
 from ckptd.daemon import systemd
 from ckptd.daemon.node import Node
 from ckptd.daemon.server import Server
+from ckptd.host import has_few_cores
 from ckptd.storage import PosixStorage
 from ckptd.storage.settings import clear_environment
 
@@ -49,8 +50,10 @@ def main(storage_type: type[PosixStorage] = PosixStorage) -> None:
     clear_environment()
     os.umask(0)  # Each client's own umask is applied to its files.
     with suppress(OSError):
-        # The same share of the CPU, but waking up never preempts the trainer.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # Waking up then never preempts the trainer. With no idle core, each step of a save
+        # would wait out a time slice instead.
+        if not has_few_cores():
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     node = Node(storage_type, arguments.keep_seconds)

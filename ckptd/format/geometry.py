@@ -99,7 +99,7 @@ def tiling_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
     A box's indicator function is determined by its corners, with alternating signs. Boxes tile
     a shape exactly when their corners cancel against the shape's own, so no two are compared.
     """
-    if _is_sliced(shape, boxes):
+    if list(boxes) == [Box.whole(shape)] or _is_sliced(shape, boxes):
         return None
     for box in boxes:
         if not box.fits_in(shape):

@@ -15,6 +15,7 @@ from ckptd_client.state.tensors import carrier
 
 _WINDOW_ELEMENTS = 1 << 19
 _THREADS = 4
+_TINY_BYTES = 256 << 10
 
 
 @dataclass
@@ -61,7 +62,9 @@ def examine(
             done += sum(portion.target.nbytes for window in windows for portion in window)
             progress(done, total)
 
-    map_in_threads(work, list(_batches(groups)), _THREADS)
+    # Threads that each make many tiny calls spend their time passing the GIL around.
+    threads = _THREADS if total > _TINY_BYTES * len(groups) else 1
+    map_in_threads(work, list(_batches(groups)), threads)
     return outcomes
 
 
@@ -85,13 +88,18 @@ def _measure(tensors: list[torch.Tensor]) -> Outcome:
     if is_same_kind and torch.equal(*(t.view(-1).view(torch.uint8) for t in (first, last))):
         return Outcome([census] * len(tensors), Distance(squared_before=_squared(before, census)))
     after = _as_numbers(last)
+    counts = [census, _census(after)]
     if is_same_kind and not (first.is_floating_point() or first.is_complex()):
         differs = first.view(carrier(first.dtype)) != last.view(carrier(last.dtype))
     else:
-        differs = (before != after) & ~(before.isnan() & after.isnan())
-    change = (after - before).abs().nan_to_num_(0, 0, 0)
-    sizes = float(change.max()), _squared(change, Census()), _squared(before, census)
-    return Outcome([census, _census(after)], Distance(int(differs.count_nonzero()), *sizes))
+        differs = before != after
+        if census.nan:
+            differs &= ~(before.isnan() & after.isnan())
+    change = (after - before).abs()
+    if not (largest := change.max()).isfinite():
+        largest = change.nan_to_num_(0, 0, 0).max()
+    sizes = float(largest), _squared(change, Census()), _squared(before, census)
+    return Outcome(counts, Distance(int(differs.count_nonzero()), *sizes))
 
 
 def _as_numbers(tensor: torch.Tensor) -> torch.Tensor:

@@ -22,6 +22,7 @@ from ckptd_client.formats.recognition import open_latest
 from ckptd_client.formats.standins import flatten_alone, map_tensors
 from ckptd_client.loading.read import item_names, read_source
 from ckptd_client.state.codecs import dtype_name
+from ckptd_client.state.collector import collector_paused
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Diff:
         return bool(self.added or self.removed or self.changed)
 
 
+@collector_paused()
 def diff(
     a: AnyPath,
     b: AnyPath,

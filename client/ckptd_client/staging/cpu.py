@@ -7,28 +7,23 @@ the daemon has cores to spare.
 """
 
 import ctypes
-import os
 
 import torch
 
 from ckptd.format.checksums import BLOCK_BYTES, block_sums
+from ckptd.host import has_few_cores
 from ckptd.threads import map_in_threads
 from ckptd_client.staging.buffer import Buffer
 from ckptd_client.staging.plan import Part
 
 Tensors = list[torch.Tensor]
 
-_FEW_CORES = 4
 _TASK_BYTES = 8 * BLOCK_BYTES
-_SMALLEST_PART_BYTES = 16 << 20
+_SMALLEST_PART_BYTES = 4 << 20
 
 
 def competes_for_cores(part: Part) -> bool:
-    return (
-        part.device.type == "cpu"
-        and part.size >= _SMALLEST_PART_BYTES
-        and len(os.sched_getaffinity(0)) <= _FEW_CORES
-    )
+    return part.device.type == "cpu" and part.size >= _SMALLEST_PART_BYTES and has_few_cores()
 
 
 def copy_part(
