@@ -1,4 +1,4 @@
-"""Run the benchmarks, and write their tables and chart into docs/benchmarks.md.
+"""Run the benchmarks on the CPU, and write their tables and chart into docs/benchmarks.md.
 
     python benchmarks/report.py
     python benchmarks/report.py saves commands    # only these parts
@@ -31,14 +31,15 @@ def run(cell: Cell, kept: Path, arguments: argparse.Namespace) -> str:
     command = [sys.executable, *launcher * (cell.ranks > 1), HERE / cell.script]
     command += [*cell.options.split(), *(["--json", kept] if kept.suffix == ".json" else [])]
     disk = slow_disk(arguments.dir, cell.disk_speed) if cell.disk_speed else None
-    threads = {"OMP_NUM_THREADS": str(cell.threads)} if cell.threads else {}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"OMP_NUM_THREADS": str(cell.threads)} if cell.threads else {}
     print(f"Running {cell.script}: {kept.stem}", flush=True)
     with disk or nullcontext(arguments.dir) as folder, kept.with_suffix(".log").open("w") as log:
         ended = subprocess.run(
             [*command, "--dir", folder],
             stdout=log,
             stderr=subprocess.STDOUT,
-            env=os.environ | threads,
+            env=environment,
         )
     if ended.returncode:
         sys.exit(f"That failed. See {log.name}, then go on with --resume.")

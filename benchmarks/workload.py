@@ -47,7 +47,7 @@ class Training:
             from torch.distributed.fsdp import fully_shard
 
             mesh = dist.device_mesh.init_device_mesh(device.type, (self._world_size,))
-            for module in (*self._model.blocks, self._model):
+            for module in (*getattr(self._model, "blocks", ()), self._model):
                 fully_shard(module, mesh=mesh)
         elif self.is_replicated:
             self._model = nn.parallel.DistributedDataParallel(self._module)

@@ -1,8 +1,8 @@
 """The walk over a state that gives its trees, encoded, and a flat list of its tensors."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from operator import setitem
 from typing import Any, NamedTuple
 
@@ -18,20 +18,20 @@ from ckptd_client.state import codecs, optimizers
 from ckptd_client.state.bulk import in_bulk
 from ckptd_client.state.companions import is_processor
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded, undeclared
-from ckptd_client.state.leaves import COPY, OWN, Holding, Leaf, Leaves, refusal
-from ckptd_client.state.modules import Surveyed, as_modules, survey
+from ckptd_client.state.leaves import COPY, OWN, Holding, Leaf, Leaves, check_distinct, refusal
+from ckptd_client.state.module_trees import module_node, versions_node
+from ckptd_client.state.modules import Surveyed, as_modules
 from ckptd_client.state.nests import (
     FEWEST_TENSORS,
     Nest,
     are_many_tensors,
-    layouts_of,
     nest_of,
     replay,
 )
 from ckptd_client.state.objects import accessors, holds_object, is_stateful_loader
-from ckptd_client.state.optimizers import GROUPS, PARAMS, STATE, Member, Unwrapped
+from ckptd_client.state.optimizer_trees import fill_optimizer_node
 from ckptd_client.state.rng import RNG
-from ckptd_client.state.tensors import PLAIN, UnsupportedError, is_dtensor
+from ckptd_client.state.tensors import PLAIN, UnsupportedError
 
 _ALWAYS_PLAIN = frozenset((type(None), bool, float, bytes))
 _INT64 = range(-(2**63), 2**63)
@@ -52,7 +52,7 @@ def flatten(
     for name in state:
         if type(name) is not str or not name or not name.isprintable():
             raise SaveError(f"The names in state must be printable strings, unlike {name!r}.")
-    walk = _Walk(Leaves(ranks), overlap, memo)
+    walk = Walk(Leaves(ranks), overlap, memo)
     try:
         items = walk.items(state)
         walk.finish()
@@ -70,23 +70,23 @@ def label_of(name: object, key: Key) -> str | int:
 
 
 def _key_node(name: object, key: Key) -> Node:
-    walk = _Walk(Leaves(None), overlap=False, is_key=True)
+    walk = Walk(Leaves(None), overlap=False, is_key=True)
     node = walk.node(name, key, COPY)
     if walk.found.leaves or isinstance(name, torch.nn.Module):
         raise refusal(key, "it has tensors or modules for keys. Key it by name")
     return node
 
 
-class _Walk:
+class Walk:
     def __init__(
         self, found: Leaves, overlap: bool, memo: Memo | None = None, is_key: bool = False
     ) -> None:
         self.found = found
-        self._overlap = overlap
-        self._memo = memo
+        self.overlap = overlap
+        self.memo = memo
         # A key's node goes into a path, and so cannot be encoded ahead.
         self._is_key = is_key
-        self._surveyed: list[Surveyed] = []
+        self.surveyed: list[Surveyed] = []
         self.postponed: list[Callable[[], None]] = []
 
     def items(self, state: Mapping[str, Any]) -> dict[str, Node]:
@@ -128,14 +128,14 @@ class _Walk:
         while self.postponed:
             self.postponed.pop(0)()
 
-    def _replayed(
-        self, nest: Nest | None, key: Key, walk: Callable[["_Walk"], list[Node]]
+    def replayed(
+        self, nest: Nest | None, key: Key, walk: Callable[["Walk"], list[Node]]
     ) -> list[Node]:
         """What `walk` gives, from memory if it is over a nest that is as it was."""
-        if not (nest and self._memo):
+        if not (nest and self.memo):
             return walk(self)
         return replay(
-            nest, key, lambda apart: walk(_Walk(apart, self._overlap)), self.found, self._memo
+            nest, key, lambda apart: walk(Walk(apart, self.overlap)), self.found, self.memo
         ) or walk(self)
 
     def _other(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
@@ -144,12 +144,14 @@ class _Walk:
             if isinstance(value, torch.Tensor | Sharded):
                 return self.found.add(value, key, holding, deferred)
             if modules := as_modules(value):
-                return self._modules(modules, key, holding)
+                return module_node(self, modules, key, holding)
             parts = optimizers.as_optimizers(value)
             states = [part.state_dict() for part in parts]
             if parts and all(map(optimizers.is_standard, states)):
                 node: Node = [tree.OPTIMIZER, _empty_dict(), type(parts[0].optimizer).__name__, {}]
-                self.postponed.append(partial(self._optimizer, node, parts, states, key, holding))
+                self.postponed.append(
+                    partial(fill_optimizer_node, self, node, parts, states, key, holding)
+                )
                 return node
         if kind is list:
             return self._in_bulk(value, key) or [
@@ -157,7 +159,7 @@ class _Walk:
                 [self.node(child, (*key, n), holding, deferred) for n, child in enumerate(value)],
             ]
         if kind is OrderedDict and hasattr(value, "_metadata"):
-            versions = self._versions(value._metadata, key)
+            versions = versions_node(self, value._metadata, key)
             return [tree.MODULE, self._dict(value, key, holding, deferred), versions, []]
         if codec := codecs.BY_TYPE.get(kind):
             try:
@@ -198,124 +200,30 @@ class _Walk:
 
     def _dict(self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool) -> Node:
         if len(value) < FEWEST_TENSORS:
-            return [tree.DICT, *self._pairs(value, key, holding, deferred)]
-        nest = nest_of(value, holding, deferred) if self._memo else None
+            return [tree.DICT, *self.pairs(value, key, holding, deferred)]
+        nest = nest_of(value, holding, deferred) if self.memo else None
         return self._in_bulk(value, key) or [
             tree.DICT,
-            *self._replayed(nest, key, lambda walk: walk._pairs(value, key, holding, deferred)),
+            *self.replayed(nest, key, lambda walk: walk.pairs(value, key, holding, deferred)),
         ]
 
-    def _pairs(
+    def pairs(
         self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool
     ) -> list[Node]:
         names = labels = list(value)
         if not all(type(name) is str and name.isascii() for name in names):
             names = [name if _is_small_int(name) else _key_node(name, key) for name in names]
             labels = list(map(tree.label, names))
-            _check_distinct(labels, key)
+            check_distinct(labels, key)
         nodes = [
             self.node(child, (*key, label), holding, deferred)
             for label, child in zip(labels, value.values(), strict=True)
         ]
         return [names, nodes]
 
-    def _modules(self, modules: list[torch.nn.Module], key: Key, holding: Holding) -> Node:
-        surveyed = []
-        versions: dict[str, Any] = {}
-        for state, found in map(survey, modules):
-            surveyed.append(Surveyed(key, found, list(state.values())))
-            metadata = getattr(state, "_metadata", {})
-            versions |= {found.prefixes.get(raw, raw): each for raw, each in metadata.items()}
-        self._surveyed += surveyed
-        values = [value for each in surveyed for value in each.values]
-        outline = [each.survey for each in surveyed], holding
-        nest = Nest(outline, values) if are_many_tensors(values) else None
-        entries = self._replayed(nest, key, lambda walk: walk._entries(surveyed, key, holding))
-        buffers = [name for each in surveyed for name in each.survey.buffers]
-        return [tree.MODULE, [tree.DICT, *entries], self._versions(versions, key), buffers]
-
-    def _entries(self, surveyed: list[Surveyed], key: Key, holding: Holding) -> list[Node]:
-        names, nodes = [], []
-        for _, found, values in surveyed:
-            replicas, held = None, holding
-            for entry, value in zip(found.entries, values, strict=True):
-                if entry.replicas is not replicas:
-                    replicas, held = entry.replicas, self.found.replicated(entry.replicas, holding)
-                deferred = self._overlap and entry.waits_for_step
-                names.append(entry.name)
-                nodes.append(self.node(value, (*key, entry.name), held, deferred))
-        _check_distinct(names, key)
-        return [names, nodes]
-
-    def _versions(self, metadata: dict[str, Any], key: Key) -> Node:
-        """A module's metadata is nearly always a version alone, which then stands for it."""
-        nodes = [
-            each["version"]
-            if len(each) == 1 and type(each.get("version")) is int
-            else self.node(dict(each), key, COPY)
-            for each in metadata.values()
-        ]
-        return [tree.DICT, list(metadata), nodes]
-
-    def _optimizer(
-        self, node: Node, parts: list[Unwrapped], states: list[Any], key: Key, holding: Holding
-    ) -> None:
-        surveyed = self._surveyed
-        members = cache(lambda: optimizers.members_by_part(parts, surveyed))
-        lineup = optimizers.lineup(parts, surveyed)
-        names = (self._memo or Memo()).get(
-            ("names", key),
-            lineup,
-            lambda: [[member.name for member in each] for each in members()],
-        )
-        groups, extras = [], {}
-        for state, its_names in zip(states, names, strict=True):
-            groups += [{**g, PARAMS: [its_names[n] for n in g[PARAMS]]} for g in state[GROUPS]]
-            extras.update({n: v for n, v in state.items() if n not in (STATE, GROUPS)})
-        nest = None
-        if len(parts) == 1:
-            nest = nest_of(states[0][STATE], lineup, layouts_of(parts[0].parameters), holding)
-        stateful, moments, node[3] = self._replayed(
-            nest, key, lambda walk: walk._moments(parts, states, members(), key, holding)
-        )
-        labels, rest = self._pairs({GROUPS: groups, **extras}, key, holding, False)
-        node[1] = [tree.DICT, [STATE, *labels], [[tree.DICT, stateful, moments], *rest]]
-
-    def _moments(
-        self,
-        parts: list[Unwrapped],
-        states: list[Any],
-        members_by_part: list[list[Member]],
-        key: Key,
-        holding: Holding,
-    ) -> list[Node]:
-        stateful, nodes = [], []
-        table: dict[str | int, list[Any]] = {}
-        for part, state, members in zip(parts, states, members_by_part, strict=True):
-            for parameter, owner, position, name in members:
-                table[name] = [position, tuple(parameter.shape), owner and owner.key]
-            for place, values in state[STATE].items():
-                if type(place) is not int:
-                    raise refusal(key, "it has state that belongs to none of its parameters")
-                parameter, owner, _, name = members[place]
-                replicas = owner.entry.replicas if owner and not part.zero else ()
-                if is_dtensor(parameter) and any(map(_is_local_part, values.values())):
-                    values = {n: PerRank(v) if _is_local_part(v) else v for n, v in values.items()}
-                    table[name].append(optimizers.shard_of(parameter))
-                stateful.append(name)
-                held = self.found.replicated(replicas, holding)
-                nodes.append(self.node(values, (*key, STATE, name), held, self._overlap))
-        _check_distinct(stateful, key)
-        return [stateful, nodes, table]
-
 
 def _empty_dict() -> Node:
     return [tree.DICT, [], []]
-
-
-def _is_local_part(value: object) -> bool:
-    """A plain moment of a sharded parameter describes this rank's shard, even if all are equal."""
-    return type(value) is torch.Tensor and value.ndim > 0
 
 
 def _is_small_int(value: object) -> bool:
@@ -324,9 +232,3 @@ def _is_small_int(value: object) -> bool:
 
 def _is_utf8(text: str) -> bool:
     return text.encode(errors="replace").decode() == text
-
-
-def _check_distinct(names: list[Any], key: Key) -> None:
-    if len(set(names)) != len(names):
-        repeated = Counter(names).most_common(1)[0][0]
-        raise refusal(key, f"it has two entries named {repeated!r}. Put each part in a dict")

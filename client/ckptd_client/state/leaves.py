@@ -1,5 +1,6 @@
 """The tensors that a walk over a state finds: how each is held, and which are tied."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -132,6 +133,12 @@ class Leaves:
 
 def refusal(key: Key, reason: str) -> SaveError:
     return SaveError(f"Cannot save {dotted(key)}: {reason}.")
+
+
+def check_distinct(names: list[Any], key: Key) -> None:
+    if len(set(names)) != len(names):
+        repeated = Counter(names).most_common(1)[0][0]
+        raise refusal(key, f"it has two entries named {repeated!r}. Put each part in a dict")
 
 
 def _item_of(key: Key) -> object:

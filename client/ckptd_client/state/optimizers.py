@@ -90,7 +90,7 @@ def members_by_part(parts: list[Unwrapped], modules: list[Surveyed]) -> list[lis
     return [[everyone[id(parameter)] for parameter in part.parameters] for part in parts]
 
 
-def lineup(parts: list[Unwrapped], modules: list[Surveyed]) -> object:
+def lineup_of(parts: list[Unwrapped], modules: list[Surveyed]) -> object:
     """All that `members_by_part` depends on, with no tensor in it."""
     groups = [
         (bool(part.zero), [list(map(id, group[PARAMS])) for group in optimizer.param_groups])
