@@ -24,7 +24,7 @@ def _saves(options: str, ranks: int = 1, disk_speed: int | None = None, rounds: 
     return Cell("stall.py", f"{options} --rounds {rounds} {_BEST}", ranks, disk_speed)
 
 
-def _loads(options: str, ranks: int = 1, rounds: int = 5) -> Cell:
+def _loads(options: str, ranks: int = 1, rounds: int = 3) -> Cell:
     return Cell("restore.py", f"{options} --rounds {rounds}", ranks)
 
 
@@ -48,14 +48,12 @@ SAVES = {
     "quantized": _saves("--shape quantized"),
 }
 LOADS = {
-    "gpt2": _loads(""),
-    "gpt2, FSDP2": _loads("--parallel fsdp", ranks=2, rounds=3),
-    "gpt2, FSDP2 into DDP": _loads("--parallel fsdp --into ddp", ranks=2, rounds=3),
-    "mixed": _loads("--shape mixed", rounds=3),
-    "one-tensor": _loads("--shape one-tensor", rounds=3),
-    "lora": _loads("--shape lora", rounds=3),
+    "gpt2": _loads("", rounds=5),
+    "gpt2, FSDP2 into DDP": _loads("--parallel fsdp --into ddp", ranks=2),
+    "mixed": _loads("--shape mixed"),
+    "one-tensor": _loads("--shape one-tensor"),
     "strided": _loads("--shape strided"),
-    "experts": _loads("--shape experts", rounds=3),
+    "experts": _loads("--shape experts"),
     "small": _loads("--shape small"),
     "values": _loads("--shape values"),
     "convnet": _loads("--shape convnet"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 
 from ckptd_client import Client, load
@@ -36,7 +37,9 @@ class Ckptd(System):
             self._daemon = subprocess.Popen(
                 command, stderr=subprocess.DEVNULL, start_new_session=True
             )
-        self.client = Client(root, socket=address, **options)
+        # The default is half of what is available, which the other systems would cut into.
+        budget = psutil.virtual_memory().total // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self.client = Client(root, socket=address, max_host_bytes=budget, **options)
 
     def save(self, folder: Path) -> Future[Any]:
         return self.client.save_async(int(folder.name), self.training.state, name=folder.name)

@@ -103,9 +103,9 @@ def trial(system: System, saves: int, result: Result) -> None:
         each.wait()
     result.step.append(seconds / plain_steps)
     result.blocked.append(over_ranks(median(each.returned - each.start for each in timed)))
-    # With nothing in the background, the call is all of the loss, and far less noisy.
+    # The call is the least that can be lost, and with nothing in the background it is all.
     lost = (with_save - steps * result.step[-1]) / saves
-    result.lost.append(lost if timed[0].future else result.blocked[-1])
+    result.lost.append(max(lost if timed[0].future else 0, result.blocked[-1]))
     result.durable.append(over_ranks(median(each.end - each.start for each in timed)))
     result.cpu.append(over_ranks(cpu_middle - cpu_start - plain_cpu, dist.ReduceOp.SUM) / saves)
     if dist.get_rank() == 0:

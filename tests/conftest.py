@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if "torchtitan" in item.nodeid and torch.__version__ < "2.13":
+            item.add_marker(pytest.mark.skip(reason="torchtitan does not import on this torch"))
 
 
 @pytest.fixture(scope="session", autouse=True)
