@@ -94,6 +94,7 @@ def main() -> None:
         makers = {name: LOADERS[name] for name in arguments.systems}
         if arguments.into:
             makers = {name: make for name, make in makers.items() if make.reshards}
+            makers.pop("torchsnapshot", None)  # It loads a DTensor only into another.
             target = Training(arguments.shape, device, arguments.into, arguments.plain)
         if arguments.into or training.is_replicated:
             makers.pop("torch_checkpointing", None)  # It takes its resharder, which needs a GPU.
