@@ -18,6 +18,7 @@ _BEST = (
     "--systems ckptd ckptd-overlap torch.save safetensors dcp-sync dcp-thread dcp-thread-overlap "
     "torch_checkpointing-overlap torchsnapshot bare-copy bare-disk"
 )
+_FEW = "--systems ckptd ckptd-overlap torch.save safetensors bare-copy bare-disk"
 
 
 def _saves(options: str, ranks: int = 1, disk_speed: int | None = None, rounds: int = 5) -> Cell:
@@ -42,6 +43,7 @@ SAVES = {
     "experts, dicts": _saves("--shape experts --plain"),
     "experts, FSDP2": _saves("--shape experts --parallel fsdp", ranks=2, rounds=3),
     "small, every step": Cell("stall.py", "--shape small --saves 10 --rounds 5"),
+    "small, few systems": Cell("stall.py", f"--shape small --saves 20 --rounds 7 {_FEW}"),
     "small, a core to spare": _saves("--shape small --saves 10")._replace(threads=1),
     "values": _saves("--shape values"),
     "convnet": _saves("--shape convnet"),

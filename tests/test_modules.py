@@ -329,3 +329,26 @@ def test_integers_may_widen_but_never_wrap(root):
     dtypes = {"a": torch.int64, "b": torch.int8, "c": torch.float16}
     report = load(root, {n: torch.zeros((), dtype=d) for n, d in dtypes.items()}, strict=False)
     assert (report.cast, report.mismatched) == (["a"], ["b", "c"])
+
+
+def test_wide_moments_of_narrow_weights_load_in_place_with_no_copy(root):
+    def run(moment):
+        model = nn.Linear(100, 100, bias=False).bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        optimizer.state[model.weight]["momentum_buffer"] = moment
+        return {"model": model, "optimizer": optimizer}
+
+    save(root, run(saved := torch.randn(100, 100)))
+    state, narrowed = run(live := torch.zeros(100, 100)), []
+
+    class Casts(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch.Tensor.to and result.dtype == torch.bfloat16:
+                narrowed.append(result.numel())
+            return result
+
+    with Casts():
+        load(root, state)
+    assert state["optimizer"].state[state["model"].weight]["momentum_buffer"] is live
+    assert (torch.equal(live, saved), sum(narrowed)) == (True, 0)

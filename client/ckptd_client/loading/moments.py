@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ckptd.catalog.source import Stored
 from ckptd.format.names import Key, dotted
@@ -62,8 +63,9 @@ def install(
         # torch searches this once for each tensor, and a range answers at once.
         positions = range(first, first := first + len(group[PARAMS]))
         packed.append({**(build() if build else hyperparameters(group)), PARAMS: positions})
+    given = {n: _without_casts(optimizer, parameters[n], values) for n, values in state.items()}
     optimizer.load_state_dict(
-        {STATE: state, GROUPS: packed, **{name: build() for name, build in extras.items()}}
+        {STATE: given, GROUPS: packed, **{name: build() for name, build in extras.items()}}
     )
     # torch has copied any tensor among the hyperparameters, which others may hold.
     for group, ours in zip(optimizer.param_groups, packed, strict=True):
@@ -75,8 +77,28 @@ def install(
             theirs = loaded.get(name, value)
             if not (isinstance(value, torch.Tensor) and isinstance(theirs, torch.Tensor)):
                 loaded[name] = value
-            elif theirs.dtype != value.dtype and name != "step":
+            elif given[position][name] is not value or (
+                theirs.dtype != value.dtype and name != "step"
+            ):
                 loaded[name] = value.to(theirs.device)
     if part.zero:
         for outer, group in zip(part.zero.param_groups, optimizer.param_groups, strict=True):
             outer.update(hyperparameters(group))
+
+
+def _without_casts(optimizer: Optimizer, parameter: torch.Tensor, values: Any) -> Any:
+    """torch casts state to its parameter's dtype, which for bf16 weights is gigabytes of copies
+    that `install` throws away. Its own optimizers never look at them, so they get empty tensors.
+    """
+    has_hooks = (
+        optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
+    )
+    if has_hooks or not type(optimizer).__module__.startswith("torch.optim."):
+        return values
+    return {
+        name: torch.empty(0, dtype=value.dtype, device=value.device)
+        if isinstance(value, torch.Tensor) and value.dtype != parameter.dtype and value.ndim
+        else value
+        for name, value in values.items()
+    }
