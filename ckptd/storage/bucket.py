@@ -147,6 +147,7 @@ class BucketStorage(Storage):
         self._request(upload, may_be_absent=False)
 
     def copy(self, source: str, path: str, *, via: str) -> None:
+        self._head(source)  # Some stores call a missing source a bad request, which is retried.
         self._request(lambda: self._store.copy(self._key(source), self._key(path)))
 
     def write_pages(self, path: str, pages: Iterable[memoryview], size: int) -> None:
