@@ -9,6 +9,7 @@ A node is None, a bool, an int, a float, a str, bytes, or a list that begins wit
     [tag, node, ...]           any other tag wraps a node, which stays at the same path
 """
 
+from collections.abc import Iterable
 from itertools import chain
 from operator import countOf, itemgetter
 from typing import Any
@@ -36,7 +37,7 @@ MAX_DEPTH = 100
 SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 # Keys that stand for themselves in a path.
 NAMES = frozenset((str, int))
-_PLAIN_TENSOR = [TENSOR]
+PLAIN_TENSOR = [TENSOR]
 _MANY = 32
 
 
@@ -60,6 +61,15 @@ def label(name: Node) -> str | int:
     return name if type(name) in NAMES else f"<{name!r}>"
 
 
+def are_names(keys: Iterable[object]) -> bool:
+    """Whether they stand for themselves in a path. 1.0 and True, which equal 1, do not."""
+    return NAMES.issuperset(map(type, keys))
+
+
+def are_scalars(values: Iterable[object]) -> bool:
+    return SCALARS.issuperset(map(type, values))
+
+
 def encode_tree(node: Node) -> bytes:
     return msgspec.msgpack.encode(node)
 
@@ -80,12 +90,12 @@ def _check(nodes: list[Node], levels: int, wrappers: int) -> list[Node]:
     """
     if levels > MAX_DEPTH + 2 or wrappers > 3 * MAX_DEPTH:
         raise ValueError("it is nested too deeply")
-    if SCALARS.issuperset(map(type, nodes)):
+    if are_scalars(nodes):
         return Scalars(nodes) if len(nodes) >= _MANY else nodes
     if levels <= MAX_DEPTH and _are_records(nodes):
         return Records(nodes)
     for node in nodes:
-        if type(node) in SCALARS or node == _PLAIN_TENSOR:
+        if type(node) in SCALARS or node == PLAIN_TENSOR:
             continue
         match node:
             case ["dict", list(names), list(values)] if len(names) == len(values):
@@ -120,7 +130,7 @@ def _are_records(nodes: list[Node]) -> bool:
     return (
         set(map(type, chain(names, values))) == {list}
         and list(map(len, names)) == list(map(len, values))
-        and SCALARS.issuperset(map(type, chain.from_iterable(chain(names, values))))
+        and are_scalars(chain.from_iterable(chain(names, values)))
     )
 
 
@@ -145,6 +155,6 @@ def children(node: Node) -> dict[str | int, Node]:
     """What a container holds, by path element. Anything else has no children."""
     node = peel(node)
     if tag_of(node) == DICT:
-        labels = node[1] if NAMES.issuperset(map(type, node[1])) else map(label, node[1])
+        labels = node[1] if are_names(node[1]) else map(label, node[1])
         return dict(zip(labels, node[2], strict=True))
     return dict(enumerate(node[1])) if tag_of(node) == LIST else {}

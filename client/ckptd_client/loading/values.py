@@ -15,7 +15,6 @@ from ckptd_client.state.codecs import BY_TAG, UNREADABLE
 
 # Makes a value, once its tensors have been read.
 Build = Callable[[], Any]
-_TENSOR = [tree.TENSOR]
 
 
 def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:
@@ -35,7 +34,7 @@ def tensor_nodes(node: Node, key: Key) -> Iterator[tuple[Key, Node]]:
                 yield from tensor_nodes(name, key)
         if not (_are_scalars(node[-1]) or type(node[-1]) is tree.Records):
             for label, child in tree.children(node).items():
-                if child == _TENSOR:
+                if child == tree.PLAIN_TENSOR:
                     yield (*key, label), child
                 elif type(child) is list:
                     yield from tensor_nodes(child, (*key, label))

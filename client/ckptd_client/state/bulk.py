@@ -1,13 +1,12 @@
 """Long lists and dicts of plain values, encoded at once in place of a walk over each."""
 
-from collections.abc import Iterable
 from itertools import chain, repeat
 from typing import Any
 
 import msgspec
 
 from ckptd.format import tree
-from ckptd.format.tree import SCALARS, Node
+from ckptd.format.tree import SCALARS, Node, are_names, are_scalars
 
 _FEWEST = 32
 _STRETCH = 4096
@@ -36,11 +35,6 @@ def in_bulk(value: dict[Any, Any] | list[Any]) -> Node | None:
     return None
 
 
-def are_names(keys: Iterable[object]) -> bool:
-    """Whether they stand for themselves in a path. 1.0 and True, which equal 1, do not."""
-    return tree.NAMES.issuperset(map(type, keys))
-
-
 def encoded(node: Node) -> msgspec.Raw:
     return msgspec.Raw(tree.encode_tree(node))
 
@@ -60,7 +54,7 @@ def _scalars(values: list[Any]) -> bytes | None:
     if type(values[0]) not in SCALARS:
         return None
     data = tree.encode_tree(values)  # First, since it waits for memory far less than the check.
-    return data if _are_scalars(values) else None
+    return data if are_scalars(values) else None
 
 
 def _rows(values: list[Any]) -> bytes | None:
@@ -68,14 +62,10 @@ def _rows(values: list[Any]) -> bytes | None:
     if kind not in (dict, list, tuple) or set(map(type, values)) != {kind}:
         return None
     cells = list(map(tuple, map(dict.values, values))) if kind is dict else values
-    if not _are_scalars(chain.from_iterable(cells)):
+    if not are_scalars(chain.from_iterable(cells)):
         return None
     if kind is dict:
         nodes = zip(repeat(tree.DICT), map(tuple, values), cells)
         return tree.encode_tree(list(nodes)) if are_names(chain.from_iterable(values)) else None
     lists = zip(repeat(tree.LIST), cells)
     return tree.encode_tree(list(lists if kind is list else zip(repeat("tuple"), lists)))
-
-
-def _are_scalars(values: Iterable[object]) -> bool:
-    return SCALARS.issuperset(map(type, values))

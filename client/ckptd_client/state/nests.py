@@ -14,15 +14,15 @@ import msgspec
 import torch
 
 from ckptd.format.names import Key
-from ckptd.format.tree import Node
+from ckptd.format.tree import Node, are_names
 from ckptd.memo import Memo
-from ckptd_client.state.bulk import are_names, encoded
+from ckptd_client.state.bulk import encoded
 from ckptd_client.state.leaves import Leaf, Leaves
 from ckptd_client.state.tensors import PLAIN, dtensor_type, is_dtensor, view_traits
 
 FEWEST_TENSORS = 32
 _DEEPEST = 3
-_shard = attrgetter("_local_tensor")  # As to_local(), which is twenty times as slow.
+_shard = attrgetter("_local_tensor")  # As to_local(), without its cost for each call.
 _traits = attrgetter("dtype", "shape", "device", "requires_grad")
 _sharded_traits = attrgetter("shape", "placements", "device_mesh", "requires_grad")
 
