@@ -24,6 +24,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from ckptd import linux
 from ckptd.format.index import Count, Division, Request, WorldSize
 from ckptd.format.names import SaveId
 from ckptd.format.retention import Policy
@@ -204,7 +205,7 @@ def send(sock: socket.socket, message: Message, fds: Sequence[int] = ()) -> None
     with ExitStack() as stack:
         frame = _INLINE + data if len(data) < _INLINE_BYTES else _SPILLED
         if frame == _SPILLED:
-            spill = stack.enter_context(open(os.memfd_create("ckptd-message"), "wb"))
+            spill = stack.enter_context(open(linux.memfd("ckptd-message"), "wb"))
             spill.write(data)
             spill.flush()
             fds = [*fds, spill.fileno()]

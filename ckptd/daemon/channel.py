@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ckptd import protocol
+from ckptd import linux, protocol
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Channel:
         # The two differ across PID namespaces. The end of the stream must then do.
         if claimed_pid == self.pid:
             with suppress(OSError):
-                self._pidfd = os.pidfd_open(self.pid)
+                self._pidfd = linux.pidfd(self.pid)
                 self._loop.add_reader(self._pidfd, self._end_input)
 
     async def receive(self, handle: Callable[[Any, list[int]], T]) -> T:

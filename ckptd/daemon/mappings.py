@@ -1,10 +1,10 @@
 """A rank's memfds, mapped once: mapping a gigabyte anew costs more than hashing it."""
 
-import fcntl
 import mmap
 import os
 from dataclasses import dataclass
 
+from ckptd import linux
 from ckptd.protocol import Part, ProtocolError
 
 
@@ -44,7 +44,7 @@ class Mappings:
 def _map(fd: int) -> mmap.mmap:
     try:
         # Touching a mapping whose file has shrunk would kill the daemon with SIGBUS.
-        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if linux.can_shrink(fd):
             raise ValueError("it is not sealed against shrinking")
         mapping = mmap.mmap(fd, os.fstat(fd).st_size, prot=mmap.PROT_READ)
     except (OSError, ValueError) as error:

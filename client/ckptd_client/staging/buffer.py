@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 import torch
 
+from ckptd import linux
 from ckptd.host import cpus_near
 from ckptd.threads import map_in_threads
 from ckptd_client.staging.cuda import Gpu
@@ -56,13 +57,7 @@ class Buffer:
 
     @classmethod
     def allocate(cls, capacity: int) -> "Buffer":
-        with ExitStack() as undo:
-            fd = os.memfd_create("ckptd-part", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            undo.callback(os.close, fd)
-            os.ftruncate(fd, capacity)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            undo.pop_all()
-        buffer = cls(fd)
+        buffer = cls(linux.sealed_memfd("ckptd-part", capacity))
         buffer.lock(fcntl.LOCK_EX)
         return buffer
 
