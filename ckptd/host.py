@@ -1,8 +1,11 @@
 """What Linux says about this host's memory and cores."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +35,19 @@ def available_bytes(cgroups: str, mount: Path = _CGROUPS) -> int:
 
 def is_memory_scarce(cgroups: str, mount: Path = _CGROUPS) -> bool:
     return any(room < limit * _SCARCE_FRACTION for room, limit in _levels(cgroups, mount))
+
+
+def cores(mount: Path = _CGROUPS) -> int:
+    """How many cores this process can keep busy, given its affinity and its cgroups' quotas."""
+    return share_of_cores([os.sched_getaffinity(0)], mount)
+
+
+def share_of_cores(affinities: Sequence[Set[int]], mount: Path = _CGROUPS) -> int:
+    """This process's share of the cores. `affinities` are those of all the ranks on its node."""
+    users = Counter(chain.from_iterable(affinities))
+    share = sum(1 / max(users[cpu], 1) for cpu in os.sched_getaffinity(0))
+    quota = min(_quotas(membership(), mount), default=math.inf)
+    return max(round(min(share, quota / len(affinities))), 1)
 
 
 def has_few_cores() -> bool:
@@ -68,3 +84,21 @@ def _levels(cgroups: str, mount: Path) -> Iterator[_Level]:
                 stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 cache = int(stat[f"{prefix}active_file"]) + int(stat[f"{prefix}inactive_file"])
                 yield _Level(most - int((group / usage).read_text()) + cache, most)
+
+
+def _quotas(cgroups: str, mount: Path) -> Iterator[float]:
+    """The CPU quota, in cores, of each of these cgroups and their ancestors that has one."""
+    for line in cgroups.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            top, files = mount, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            top, files = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (top / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # No such group here, or no quota on it.
+                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+                if quota > 0:
+                    yield quota / period
