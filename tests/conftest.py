@@ -1,17 +1,28 @@
 import socket
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
 from support import buckets, worlds
 from support.daemons import Daemon
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
-settings.load_profile("quick")
+# `make gpu` runs where pytest is the only test tool installed.
+with suppress(ModuleNotFoundError):
+    from hypothesis import settings
+
+    settings.register_profile(
+        "quick", derandomize=True, deadline=None, database=None, max_examples=50
+    )
+    settings.load_profile("quick")
+
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
 
 
 def pytest_collection_modifyitems(items):

@@ -9,9 +9,6 @@ import sys
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
-import boto3
-import botocore
-
 from support.daemons import wait_until
 
 SERVERS = ["moto", *["seaweedfs"] * bool(shutil.which("weed"))]
@@ -47,6 +44,10 @@ def point_at(endpoint, monkeypatch):
 
 class Server:
     def __init__(self, kind, folder, host="127.0.0.1"):
+        # Imported here, since conftest.py needs this module where there is no boto3.
+        import boto3
+        import botocore
+
         port, *others = free_ports(8)
         self.endpoint = f"http://{host}:{port}"
         command = [sys.executable, "-m", "moto.server", "-H", host, "-p", port]
@@ -97,8 +98,10 @@ class Server:
         self.process.wait()
 
     def _takes_objects(self):
+        from botocore.exceptions import BotoCoreError, ClientError
+
         assert self.process.poll() is None
-        errors = (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError)
+        errors = (BotoCoreError, ClientError)
         with suppress(*errors):
             self.client.create_bucket(Bucket=BUCKET)
         with suppress(*errors):
