@@ -90,12 +90,16 @@ def main() -> None:
     parser.add_argument("--systems", nargs="+", choices=LOADERS, default=list(LOADERS))
     arguments = parser.parse_args()
     with arena(arguments) as (device, folder), ExitStack() as stack:
-        training = target = Training(arguments.shape, device, arguments.parallel, arguments.plain)
+        training = target = Training(
+            arguments.shape, device, arguments.parallel, arguments.plain, arguments.tokens
+        )
         makers = {name: LOADERS[name] for name in arguments.systems}
         if arguments.into:
             makers = {name: make for name, make in makers.items() if make.reshards}
             makers.pop("torchsnapshot", None)  # It loads a DTensor only into another.
-            target = Training(arguments.shape, device, arguments.into, arguments.plain)
+            target = Training(
+                arguments.shape, device, arguments.into, arguments.plain, arguments.tokens
+            )
         if arguments.into or training.is_replicated:
             makers.pop("torch_checkpointing", None)  # It takes its resharder, which needs a GPU.
         systems: dict[str, System] = {}

@@ -206,7 +206,9 @@ def main() -> None:
     if arguments.full_device and arguments.device != "cuda":
         parser.error("--full-device needs a GPU")
     with arena(arguments) as (device, folder):
-        training = Training(arguments.shape, device, arguments.parallel, arguments.plain)
+        training = Training(
+            arguments.shape, device, arguments.parallel, arguments.plain, arguments.tokens
+        )
         for _ in range(4):
             training.step()
         _filler = fill_device(device) if arguments.full_device else None

@@ -4,6 +4,7 @@ import argparse
 import os
 import pickle
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,29 +17,40 @@ import torch.distributed as dist
 from torch import nn
 
 from gpt2 import VOCABULARY
-from measure import keep_heap
+from measure import keep_heap, over_ranks
 from shapes import SHAPES, with_values
 
 State = dict[str, Any]
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GPU_TOKENS = 8192
+_CONTEXT = 1024
 
 
 class Training:
     """A shape that is too large to train here does fixed arithmetic in place of forward and
     backward, and its step changes one element of each tensor, so that no save repeats another.
+
+    `tokens` is the size of a batch on a GPU.
     """
 
     def __init__(
-        self, shape: str, device: torch.device, parallel: str = "ddp", plain: bool = False
+        self,
+        shape: str,
+        device: torch.device,
+        parallel: str = "ddp",
+        plain: bool = False,
+        tokens: int = _GPU_TOKENS,
     ) -> None:
         torch.manual_seed(0)
         self.device = device
         self._shape = SHAPES[shape]
         on_gpu = device.type == "cuda"
+        batch = (max(tokens // _CONTEXT, 1), min(tokens, _CONTEXT)) if on_gpu else (1, 32)
+        self._batches = 1
         with device:
             self._module = self._model = self._shape.model()
-            self._tokens = torch.randint(VOCABULARY, (8, 1024) if on_gpu else (1, 32))
-            self._matrix = torch.randn((8192, 8192) if on_gpu else (1024, 1024))
+            self._tokens = torch.randint(VOCABULARY, batch)
+            self._matrix = torch.randn((tokens, tokens) if on_gpu else (1024, 1024))
         self._product = torch.empty_like(self._matrix)
         self.is_sharded = parallel == "fsdp"
         self._world_size = dist.get_world_size() if dist.is_initialized() else 1
@@ -58,6 +70,8 @@ class Training:
             self.state["optimizer"] = self._optimizer
             for parameter in trained:
                 self._optimizer.state[parameter] = _adam_state(parameter)
+        elif on_gpu:
+            self._optimizer = torch.optim.SGD([nn.Parameter(torch.zeros((), device=device))])
         if plain:
             self.state = self.state_dict()
         self.state |= self._shape.values()
@@ -72,18 +86,30 @@ class Training:
         """`guard` surrounds the optimizer's step, for systems that must be fenced by hand."""
         on_gpu = self.device.type == "cuda"
         if not self._shape.trains:
-            for _ in range(4):
+            for _ in range(4 * self._batches):
                 torch.mm(self._matrix, self._matrix, out=self._product)
             with guard():
+                if on_gpu:
+                    # With no gradients this changes nothing, but ckptd takes scratch only once
+                    # it has seen an optimizer step.
+                    self._optimizer.step()
                 torch._foreach_add_(self._corners, 1)
             return self._product[0, 0].item()
-        with torch.autocast("cuda", torch.bfloat16) if on_gpu else nullcontext():
-            loss = self._model(self._tokens)
-        loss.backward()
+        for _ in range(self._batches):
+            with torch.autocast("cuda", torch.bfloat16) if on_gpu else nullcontext():
+                loss = self._model(self._tokens)
+            loss.backward()
         with guard():
             self._optimizer.step()
         self._optimizer.zero_grad(set_to_none=on_gpu)
         return loss.item()
+
+    def lengthen_step(self, seconds: float) -> None:
+        """Accumulate gradients over as many batches as make a step about that long."""
+        for _ in range(3):  # The first steps allocate memory and load kernels.
+            start = time.perf_counter()
+            self.step()
+        self._batches = max(round(seconds / over_ranks(time.perf_counter() - start)), 1)
 
     def describe(self) -> dict[str, Any]:
         return {"bytes": self.nbytes, "tensors": self.count, "ranks": self._world_size}
@@ -140,6 +166,7 @@ def parser_for(description: str | None, rounds: int) -> argparse.ArgumentParser:
     parser.add_argument("--shape", choices=SHAPES, default="gpt2", metavar="NAME", help=shapes)
     parser.add_argument("--parallel", choices=("ddp", "fsdp"), default="ddp")
     parser.add_argument("--plain", action="store_true", help="dicts in place of live objects")
+    parser.add_argument("--tokens", type=int, default=_GPU_TOKENS, help="in a batch on a GPU")
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--dir", type=Path, default=Path("runs"), help="on the disk to measure")
     parser.add_argument("--json", type=Path, help="also write every reading to this file")
