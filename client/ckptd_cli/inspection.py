@@ -32,6 +32,7 @@ CheckpointOrRoot = Annotated[
     str, typer.Argument(callback=_existing, help="A checkpoint or a root.")
 ]
 _STATUS_SECONDS = 2.0
+NO_ANSWER = (OSError, EOFError, protocol.ProtocolError)
 
 
 def ls(path: CheckpointOrRoot, as_json: AsJson = False) -> None:
@@ -137,24 +138,36 @@ def status(
 
 def open_root(path: str) -> Storage:
     storage = open_storage(path)
-    if inspect(storage, ""):
-        raise NotFoundError(f"{storage.root} is a checkpoint. Pass the folder above it.")
+    refuse_checkpoint(storage)
     if PRIVATE not in (names := storage.names("")) and (names or storage.is_bucket):
         find(storage)  # Raises, unless checkpoints were copied here.
     return storage
 
 
+def refuse_checkpoint(storage: Storage) -> None:
+    """Raise if what should be a root is itself a checkpoint."""
+    if inspect(storage, ""):
+        raise NotFoundError(f"{storage.root} is a checkpoint. Pass the folder above it.")
+
+
+def ask_status(path: Path, seconds: float) -> protocol.Status:
+    """Ask the daemon at `path` for its status, or raise one of `NO_ANSWER`."""
+    with launch.connect(path) as sock:
+        sock.settimeout(seconds)
+        protocol.send(sock, protocol.AskStatus())
+        with protocol.received(sock, protocol.FROM_DAEMON) as (answer, _):
+            if not isinstance(answer, protocol.Status):
+                raise protocol.ProtocolError(f"it answered {answer}")
+            return answer
+
+
 def _ask(path: Path) -> protocol.Status | None:
     try:
-        with launch.connect(path) as sock:
-            sock.settimeout(_STATUS_SECONDS)
-            protocol.send(sock, protocol.AskStatus())
-            with protocol.received(sock, protocol.FROM_DAEMON) as (answer, _):
-                return answer if isinstance(answer, protocol.Status) else None
+        return ask_status(path, _STATUS_SECONDS)
     except TimeoutError:
         output.complain(f"the daemon at {path} does not respond")
         return None
-    except (OSError, EOFError, protocol.ProtocolError):
+    except NO_ANSWER:
         return None
 
 

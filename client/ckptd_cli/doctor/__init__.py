@@ -1,0 +1,1 @@
+"""`ckpt doctor`: real saves that prove a cluster. `checks.py` lists what is tried, in order."""
