@@ -4,6 +4,7 @@ import fcntl
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ from ckptd.format.index import Shard
 from ckptd.format.retention import Policy
 from ckptd.storage import PosixStorage
 from ckptd_client import Client, checkpoints, read
+from ckptd_client.link.link import Link
 from support.daemons import wait_until
 from support.worlds import run_ranks, run_script
 
@@ -116,14 +118,44 @@ def test_the_command_refuses_a_socket_in_use_and_spares_other_files(daemon, tmp_
     assert daemon.socket.stat().st_mode & 0o777 == 0o600
 
 
-def greet(daemon, root, **changes):
+def hello(root, **changes):
     run = claim_run(PosixStorage(root))
-    hello = protocol.Hello(
+    usual = protocol.Hello(
         protocol.VERSION, os.getpid(), bytes(root), *run, 0, 1, 0o22, 30.0, Policy(), 0
     )
+    return msgspec.structs.replace(usual, **changes)
+
+
+def test_a_private_daemon_runs_on_the_cpus_of_all_ranks(root, private_daemons):
+    if len(cpus := os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    os.sched_setaffinity(0, {min(cpus)})
+    try:
+        with closing(Link(None, hello(root), cpus)):
+            assert os.sched_getaffinity(0) == {min(cpus)}
+            [daemon] = private_daemons()
+            assert set(daemon.cpu_affinity()) == cpus
+    finally:
+        os.sched_setaffinity(0, cpus)
+
+
+def test_the_daemon_is_blamed_only_once_it_owes_an_answer(root, daemon, caplog, monkeypatch):
+    monkeypatch.setattr("ckptd_client.link.link._WARN_SECONDS", 0.2)
+    with closing(Link(daemon.socket, hello(root, timeout=1.0))) as link:
+        save = link.open_save()  # As if it were waiting for its GPU.
+        assert not save.ended.wait(2)
+        assert caplog.messages == []
+        with daemon.paused():
+            link.conclude(save, protocol.Abandon(save.counter, "a test"))
+            assert save.ended.wait(30)
+    assert "nothing was heard from the daemon" in save.result.reason
+    assert "A save is waiting for the daemon" in caplog.text
+
+
+def greet(daemon, root, **changes):
     sock = launch.connect(daemon.socket)
     sock.settimeout(30)
-    protocol.send(sock, msgspec.structs.replace(hello, **changes))
+    protocol.send(sock, hello(root, **changes))
     return sock
 
 

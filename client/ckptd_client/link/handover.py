@@ -38,6 +38,11 @@ class Handover:
     def is_over(self) -> bool:
         return self.result is not None and self.last is not None and not self.lent
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether the daemon has been given anything of this save."""
+        return bool(self.lent or self.durable or self.last)
+
     def messages(self) -> Iterator[Outgoing]:
         yield from ((part, None) for part in self.durable)
         yield from ((lent.message, lent.fd) for lent in self.lent.values())

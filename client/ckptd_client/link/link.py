@@ -6,7 +6,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import TypeVar
 from weakref import WeakSet
 
@@ -36,10 +36,17 @@ class Link:
     connection up: a daemon that is merely slow may still be reading that memory.
     """
 
-    def __init__(self, address: str | os.PathLike[str] | None, hello: protocol.Hello) -> None:
+    def __init__(
+        self,
+        address: str | os.PathLike[str] | None,
+        hello: protocol.Hello,
+        cpus: Set[int] | None = None,
+    ) -> None:
+        """Connect. `cpus` are those of all the node's ranks, for a private daemon to run on."""
         self.address = address and os.path.abspath(address)
         self._name = f"the daemon at {self.address}" if address else "the daemon"
         self._hello = hello
+        self._cpus = cpus
         self._changed = threading.Condition()
         self._connection: Connection | None = None
         self._saves = Handovers()
@@ -96,8 +103,8 @@ class Link:
 
     def is_stuck(self) -> bool:
         with self._changed:
-            is_silent = time.monotonic() - self._heard_at > self._hello.timeout
-            return is_silent and any(save.lent for save in self._saves.values())
+            timeout = self._hello.timeout
+            return any(save.lent and self._silence(save) > timeout for save in self._saves.values())
 
     def settle(self) -> None:
         """Wait until the daemon has written all that anyone has handed it under this root."""
@@ -174,6 +181,9 @@ class Link:
 
     def _run(self) -> None:
         try:
+            if self._cpus:
+                # Only this thread's affinity changes. A daemon that it starts inherits that.
+                os.sched_setaffinity(0, self._cpus)
             while not self._closed:
                 self._serve()
         except Exception as error:
@@ -272,10 +282,18 @@ class Link:
                 save.end(protocol.Failed(save.counter, f"{self._name} keeps dying. See its log"))
         self._saves.drop_ended()
 
+    def _silence(self, save: Handover) -> float:
+        """Return for how many seconds the daemon has kept this save waiting without a word."""
+        # One that has not begun may be waiting for buffers that an earlier one lent. Otherwise it
+        # waits for its device, which is no fault of the daemon's.
+        if not (save.has_begun or any(other.lent for other in self._saves.values())):
+            return 0
+        return time.monotonic() - max(self._heard_at, save.active_at)
+
     def _check_deadlines(self) -> None:
         timeout = self._hello.timeout
         for save in self._saves.values():
-            silence = 0 if save.result else time.monotonic() - max(self._heard_at, save.active_at)
+            silence = 0 if save.result else self._silence(save)
             if silence > timeout:
                 reason = f"nothing was heard from {self._name} for {timeout:g} s: {self._trouble}"
                 save.end(protocol.Failed(save.counter, reason))
