@@ -1,6 +1,7 @@
 """Decides for each operator whether it is queued, waits for its stream, or just runs."""
 
 import math
+import sys
 import threading
 import time
 from contextlib import contextmanager, nullcontext
@@ -166,6 +167,7 @@ def _has_fault(queue, func, operands):
     is_copy = func in (aten.copy_.default, aten._foreach_copy_.default)
     if fault := next(filter(None, (each.fault(queue, is_copy) for each in operands)), None):
         sim.faults.append(f"{func} on cuda:{queue.index} used {fault}")
+        print(f"Simulated CUDA fault: {sim.faults[-1]}", file=sys.stderr)
     return bool(fault)
 
 

@@ -87,7 +87,7 @@ def _repr(self, **options):
     return f"{self.detach().cpu()!r} on {self.device}" if self.is_cuda else _plain_repr(self)
 
 
-def _pin_memory(self):
+def _pin_memory(self, device=None):
     if self.is_cuda:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     return self if self.is_pinned() else torch.empty_like(self, pin_memory=True).copy_(self)
@@ -134,7 +134,7 @@ def install():
     Tensor.tolist = lambda self: _Base.tolist(self.cpu())
     Tensor._make_wrapper_subclass = staticmethod(_make_wrapper)
     Tensor.pin_memory = _pin_memory
-    Tensor.is_pinned = lambda self: memory.is_pinned(self)
+    Tensor.is_pinned = lambda self, device=None: memory.is_pinned(self)
     Tensor.record_stream = lambda self, stream: block_of(self).shared_with.add(stream.queue)
     for name in ("empty", "empty_strided", "full", "ones", "zeros"):
         setattr(Tensor, f"new_{name}", _honouring_cpu(getattr(_Base, f"new_{name}")))
