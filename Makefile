@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
 	$(BIN)/python benchmarks/report.py
+
+# In the current environment, since a GPU node has its own torch and may have no network.
+gpu:
+	$(PYTHON) benchmarks/gpu.py $(OPTIONS)
 
 .venv/installed: pyproject.toml tests/frameworks.txt
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,8 @@ from workload import Training
 class _Integration(Ckptd):
     """It makes Clients of its own, which find the daemon that is measured by the environment."""
 
+    prepare = System.prepare
+
     def save(self, folder: Path) -> Future[Any]:
         os.environ["CKPTD_SOCKET"] = self.address
         try:

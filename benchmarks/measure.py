@@ -109,11 +109,15 @@ def quartiles(values: Sequence[float]) -> tuple[float, float, float]:
     return low, median, high
 
 
-def in_ms(seconds: Sequence[float]) -> str:
+def with_quartiles(values: Sequence[float], digits: int) -> str:
     """The median, with the quartiles in brackets."""
-    low, median, high = (value * 1000 for value in quartiles(seconds))
-    digits = 1 if abs(median) < 100 else 0
+    low, median, high = quartiles(values)
     return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def in_ms(seconds: Sequence[float]) -> str:
+    values = [value * 1000 for value in seconds]
+    return with_quartiles(values, 1 if abs(statistics.median(values)) < 100 else 0)
 
 
 def machine(device: torch.device) -> dict[str, Any]:

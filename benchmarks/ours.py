@@ -35,7 +35,7 @@ class Ckptd(System):
         if local_rank == 0:
             command = [sys.executable, "-m", "ckptd", "--socket", address]
             self._daemon = subprocess.Popen(
-                command, stderr=subprocess.DEVNULL, start_new_session=True
+                command, stderr=None if self.on_gpu else subprocess.DEVNULL, start_new_session=True
             )
         # The default is half of what is available, which the other systems would cut into.
         budget = psutil.virtual_memory().total // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -43,6 +43,9 @@ class Ckptd(System):
 
     def save(self, folder: Path) -> Future[Any]:
         return self.client.save_async(int(folder.name), self.training.state, name=folder.name)
+
+    def prepare(self) -> None:
+        self.client.prepare(self.training.state)
 
     def begin_loading(self) -> None:
         self.client.close()

@@ -6,20 +6,23 @@ They load in place and are spared `load_state_dict`, which ckptd runs.
 import os
 import pickle
 import resource
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
-from measure import sync_files
+from measure import over_ranks, sync_files
 from system import System
 from workload import State, Training, local, tensors_in
 
@@ -28,7 +31,8 @@ class Peer(System):
     def __init__(self, training: Training, root: Path) -> None:
         super().__init__(training, root)
         # Those with a helper process share each tensor's memory by a descriptor of its own.
-        if 3 * training.count > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        # Passing those takes the GIL from a trainer that is launching kernels, and names do not.
+        if self.on_gpu or 3 * training.count > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             torch.multiprocessing.set_sharing_strategy("file_system")
 
     def load(self, folder: Path, training: Training) -> None:
@@ -113,17 +117,45 @@ class DcpSync(Dcp):
     def __init__(self, training: Training, root: Path) -> None:
         super().__init__(training, root)
         self._planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        self._syncs = True
+        # On a GPU node, half of this rank's cores: the rest keep the trainer running.
+        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self._threads = int(os.environ.get("DCP_THREADS", max(cores // 2 if self.on_gpu else 0, 2)))
 
     def save(self, folder: Path) -> Any:
         dcp.save(self.training.state_dict(), **self._options(folder))
 
     def _options(self, folder: Path) -> dict[str, Any]:
-        threads = int(os.environ.get("DCP_THREADS", "2"))
-        writer = dcp.FileSystemWriter(folder, thread_count=threads, per_thread_copy_ahead=0)
+        writer = dcp.FileSystemWriter(
+            folder, sync_files=self._syncs, thread_count=self._threads, per_thread_copy_ahead=0
+        )
         return {"storage_writer": writer, "planner": self._planner, "process_group": self.group}
 
 
+def fits_in_shared_memory(training: Training) -> bool:
+    """Whether /dev/shm, which is small in many containers, can hold what DCP stages."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    nbytes = training.nbytes * ranks // (dist.get_world_size() if training.is_sharded else 1)
+    return not over_ranks(shutil.disk_usage("/dev/shm").free < 1.1 * nbytes)
+
+
+@cache
+def _pinned_buffers(training: Training) -> StateDictStager:
+    """Return the buffers that all modes of DCP share on a GPU, since pinning them is slow."""
+    # Scalars are pinned too, or each one's copy would block until all before it had ended.
+    return StateDictStager(
+        pin_memory=True, share_memory=fits_in_shared_memory(training), pin_memory_min_bytes=1
+    )
+
+
 class DcpTuned(DcpSync):
+    """Its copies are complete when the call returns, or with `overlap` when `guard` is entered.
+
+    They do not wait for the compute stream, which is safe only since each step ends in `item()`.
+    """
+
+    _prepared_modes: ClassVar[set[AsyncCheckpointerType]] = set()
+
     def __init__(self, training: Training, root: Path, mode: str, overlap: bool) -> None:
         super().__init__(training, root)
         self.overlaps = overlap
@@ -136,9 +168,19 @@ class DcpTuned(DcpSync):
                 use_non_blocking_copy=self.on_gpu,
             )
         )
+        if self.on_gpu:
+            self._stager._state_dict_stager = _pinned_buffers(training)
         # torch 2.11 closes this after every save, which breaks the second. Later ones keep it.
         self._stager._state_dict_stager.close = lambda: None
         self._staged: Future[None] | None = None
+
+    def prepare(self) -> None:
+        """Pin the buffers, start any helper process and cache the plan, by a save with no fsync."""
+        if self._mode not in self._prepared_modes:
+            self._prepared_modes.add(self._mode)
+            self._syncs = False
+            super().prepare()
+            self._syncs = True
 
     def save(self, folder: Path) -> Any:
         response: Any = dcp.async_save(
@@ -157,7 +199,8 @@ class DcpTuned(DcpSync):
         yield
 
     def close(self) -> None:
-        del self._stager._state_dict_stager.close
+        if not self.on_gpu:
+            del self._stager._state_dict_stager.close
         self._stager.close()
 
 

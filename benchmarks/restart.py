@@ -33,21 +33,28 @@ def timed(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+def save_and_crash(client: Client, training: Training) -> None:
+    """Leave a checkpoint, and its snapshot in the daemon's memory."""
+    with suppress(CrashError), client:
+        client.save_async(0, training.state)
+        raise CrashError
+
+
+def resume_from_memory(client: Client, training: Training) -> None:
+    from_memory = client.resume(training.state).bytes_from_memory
+    if from_memory < training.nbytes * 0.99:
+        raise AssertionError(f"only {from_memory} of {training.nbytes} bytes came from memory")
+
+
 def compare(root: Path, training: Training, rounds: int) -> dict[str, list[float]]:
     state, device, tensors = training.state, training.device, tensors_in(training.state_dict())
     copies = [tensor.to("cpu", copy=True) for tensor in tensors]
-
-    def resume(client: Client) -> None:
-        assert client.resume(state).bytes_from_memory >= sum(t.nbytes for t in tensors) * 0.99
-
     ways: dict[str, Callable[[Client], object]] = {
         "bare-copy": lambda _: torch._foreach_copy_(tensors, copies),
-        "resume from memory": resume,
+        "resume from memory": lambda client: resume_from_memory(client, training),
         "load from storage": lambda _: load(root, state),
     }
-    with suppress(CrashError), Client(root) as client:
-        client.save_async(0, state)
-        raise CrashError
+    save_and_crash(Client(root), training)
     readings: dict[str, list[float]] = {name: [] for name in ways}
     for number in range(1 + rounds):
         for name in random.Random(number).sample(list(ways), len(ways)):

@@ -27,6 +27,7 @@ from measure import (
 )
 from ours import Ckptd
 from system import BareDisk, System
+from systems import installed
 from workload import Training, arena, local, parser_for, tensors_in
 
 LOADERS = {
@@ -93,7 +94,7 @@ def main() -> None:
         training = target = Training(
             arguments.shape, device, arguments.parallel, arguments.plain, arguments.tokens
         )
-        makers = {name: LOADERS[name] for name in arguments.systems}
+        makers = {name: LOADERS[name] for name in installed(arguments.systems)}
         if arguments.into:
             makers = {name: make for name, make in makers.items() if make.reshards}
             makers.pop("torchsnapshot", None)  # It loads a DTensor only into another.

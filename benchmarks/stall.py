@@ -3,7 +3,7 @@
     python benchmarks/stall.py --shape experts
     torchrun --standalone --nproc-per-node 8 benchmarks/stall.py --shape gpt2-xl --parallel fsdp
 
-docs/benchmarks.md explains the method and each column.
+docs/benchmarks.md explains the method and each column. gpu_stall.py has the method on a GPU.
 """
 
 import argparse
@@ -13,18 +13,17 @@ import random
 import shutil
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import psutil
-import torch
 import torch.distributed as dist
 
+import gpu_measure
+import gpu_stall
 from measure import (
     WarmPages,
     cpu_seconds,
@@ -35,15 +34,14 @@ from measure import (
     print_table,
     release_memory,
 )
-from system import System
-from systems import DEFAULT_SYSTEMS, SYSTEMS
+from system import System, TimedSave
+from systems import DEFAULT_SYSTEMS, SYSTEMS, installed
 from workload import Training, arena, parser_for
 
 # The steps without a save last as long as those with one, within these bounds.
 _BASELINE_SECONDS = (0.3, 1.5)
 # After the first round, a peer goes on only if it is this close to the best at something.
 _CONTENDING = 1.35
-_FULL_DEVICE_SPARE_BYTES = 512 << 20
 _numbers = count()
 
 
@@ -61,32 +59,18 @@ class Result:
     step: list[float] = field(default_factory=list)
 
 
-class _Timed:
-    def __init__(self, system: System, folder: Path) -> None:
-        self.start = time.perf_counter()
-        self.future: Future[Any] | None = system.save(folder)
-        self.returned = time.perf_counter()
-        self.end = None if self.future else self.returned
-        if self.future:
-            self.future.add_done_callback(lambda _: setattr(self, "end", time.perf_counter()))
-
-    def wait(self) -> None:
-        if self.future:
-            self.future.result()
-
-
 def trial(system: System, saves: int, result: Result) -> None:
     """Save at each of some steps and train until all is durable. Then train with no save."""
     training, processes = system.training, family()
     over_ranks(0)
-    timed: list[_Timed] = []
+    timed: list[TimedSave] = []
     steps, is_pending = 0, True
     cpu_start, start = cpu_seconds(processes), time.perf_counter()
     while is_pending:
         if len(timed) < saves:
             if timed and not system.queues:
                 timed[-1].wait()
-            timed.append(_Timed(system, folder := system.root / str(next(_numbers))))
+            timed.append(TimedSave(system, folder := system.root / str(next(_numbers))))
         training.step(system.guard)
         steps += 1
         is_pending = bool(over_ranks(len(timed) < saves or timed[-1].end is None))
@@ -108,12 +92,7 @@ def trial(system: System, saves: int, result: Result) -> None:
     result.lost.append(max(lost if timed[0].future else 0, result.blocked[-1]))
     result.durable.append(over_ranks(median(each.end - each.start for each in timed)))
     result.cpu.append(over_ranks(cpu_middle - cpu_start - plain_cpu, dist.ReduceOp.SUM) / saves)
-    if dist.get_rank() == 0:
-        # ckptd keeps its last, as in real use, since it looks there for files that it can reuse.
-        for old in system.root.glob("[0-9]*"):
-            if old != folder or system.kind != "ckptd":
-                shutil.rmtree(old)
-        os.sync()
+    system.remove_saves(folder)
     over_ranks(0)
 
 
@@ -150,8 +129,7 @@ def race(training: Training, folder: Path, arguments: argparse.Namespace) -> dic
     pages = WarmPages(training.page_cache_bytes)
 
     def run(system: System, saves: int, result: Result) -> None:
-        for _ in range(1 if training.device.type == "cpu" else 10):
-            training.step()  # Absorbs what the last clean-up disturbed.
+        training.step()  # Absorbs what the last clean-up disturbed.
         with pages.lent() if system.kind == "peer" else nullcontext():
             trial(system, saves, result)
 
@@ -177,12 +155,6 @@ def race(training: Training, folder: Path, arguments: argparse.Namespace) -> dic
     return {name: results[name] for name in arguments.systems}
 
 
-def fill_device(device: torch.device) -> torch.Tensor:
-    """Leave training what it has used so far, and little more."""
-    free, _ = torch.cuda.mem_get_info(device)
-    return torch.empty(free - _FULL_DEVICE_SPARE_BYTES, dtype=torch.uint8, device=device)
-
-
 def rows_of(results: dict[str, Result]) -> tuple[list[str], list[list[str]]]:
     headings = ["System", "Lost, ms", "Blocked, ms", "Durable, ms", "CPU, s"]
     return headings, [
@@ -202,16 +174,20 @@ def main() -> None:
     parser.add_argument(
         "--systems", nargs="+", choices=SYSTEMS, default=DEFAULT_SYSTEMS, metavar="NAME"
     )
+    gpu_measure.add_options(parser)
     arguments = parser.parse_args()
     if arguments.full_device and arguments.device != "cuda":
         parser.error("--full-device needs a GPU")
+    if arguments.saves > 1 and arguments.device == "cuda":
+        parser.error("--saves needs --device cpu")
     with arena(arguments) as (device, folder):
-        training = Training(
-            arguments.shape, device, arguments.parallel, arguments.plain, arguments.tokens
-        )
+        arguments.systems = installed(arguments.systems)
+        if device.type == "cuda":
+            gpu_stall.run(arguments, device, folder)
+            return
+        training = Training(arguments.shape, device, arguments.parallel, arguments.plain)
         for _ in range(4):
             training.step()
-        _filler = fill_device(device) if arguments.full_device else None
         results = race(training, folder, arguments)
         if dist.get_rank() == 0:
             step = median(seconds for result in results.values() for seconds in result.step)

@@ -1,6 +1,8 @@
 """What the benchmarks ask of a checkpointer, and the two that show the hardware's limits."""
 
 import os
+import shutil
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from measure import touched
+from measure import over_ranks, touched
 from workload import Training
 
 
@@ -33,6 +35,21 @@ class System:
         """`folder` is in the root, and is named by a number."""
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """Allocate all that a save needs, so that the next is like any later one."""
+        TimedSave(self, self.root / "0").wait()
+        over_ranks(0)
+        self.remove_saves(self.root / "0")
+
+    def remove_saves(self, last: Path) -> None:
+        """Delete every save. Call it on all ranks, once all are durable."""
+        if dist.get_rank() == 0:
+            # ckptd keeps its last, as in real use, since it looks there for files to reuse.
+            for old in self.root.glob("[0-9]*"):
+                if old != last or self.kind != "ckptd":
+                    shutil.rmtree(old)
+            os.sync()
+
     def begin_loading(self) -> None:
         """Let go of what only saves need, and do what need not be timed."""
 
@@ -44,6 +61,22 @@ class System:
 
     def close(self) -> None:
         pass
+
+
+class TimedSave:
+    """Begins a save, and notes when its call returns and when it is durable."""
+
+    def __init__(self, system: System, folder: Path) -> None:
+        self.start = time.perf_counter()
+        self.future: Future[Any] | None = system.save(folder)
+        self.returned = time.perf_counter()
+        self.end = None if self.future else self.returned
+        if self.future:
+            self.future.add_done_callback(lambda _: setattr(self, "end", time.perf_counter()))
+
+    def wait(self) -> None:
+        if self.future:
+            self.future.result()
 
 
 class BareCopy(System):

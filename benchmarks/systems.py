@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+
+import torch.distributed as dist
 
 import adapters
 import peers
@@ -34,3 +37,20 @@ SYSTEMS |= {
     "ckptd-torchtitan": adapters.AsTitan,
     "torchtitan-async": adapters.StockTitan,
 }
+# A system whose name has one of these needs that package.
+_OPTIONAL_PACKAGES = ("torch_checkpointing", "torchsnapshot", "megatron", "torchtitan")
+
+
+def installed(names: list[str]) -> list[str]:
+    """Return the systems that can run here, and print a line for each of the others."""
+    found = []
+    for name in names:
+        try:
+            for package in _OPTIONAL_PACKAGES:
+                if package in name:
+                    import_module(package)
+            found.append(name)
+        except ModuleNotFoundError as error:
+            if dist.get_rank() == 0:
+                print(f"Skipping {name}, since {error.name} is not installed.")
+    return found
