@@ -14,12 +14,16 @@ import torch
 
 import ckptd
 from ckptd_client import Client, checkpoints
+from support import simulated_cuda
 from support.buckets import free_ports
 from support.commands import ckpt
 from support.daemons import wait_until
 
 SMALL = ("--size", "4MB")
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+simulated = pytest.mark.skipif(
+    torch.backends.cuda.is_built(), reason="the simulation needs the CPU build of torch"
+)
 
 
 @contextmanager
@@ -212,3 +216,60 @@ def test_a_signal_to_one_rank_in_a_save_stops_all_and_leaves_nothing(root, start
     assert checks_with(report, "failed") == {"signal"}
     assert not root.exists()
     assert_holds_nothing(daemon)
+
+
+def devices_of(finding):
+    return [(at["rank"], at["device"]) for at in finding["where"]]
+
+
+@simulated
+def test_alone_it_tests_every_gpu_and_only_warns_if_pinning_fails(root):
+    prelude = "import torch; from support.simulated_cuda.simulator import sim; sim.can_pin = False"
+    report = doctor(root, prelude=prelude, env=simulated_cuda.environment(devices=2))
+    [snapshot], [pinning] = findings(report, "snapshot"), findings(report, "pinning")
+    assert devices_of(snapshot) == devices_of(pinning) == [(0, "cuda:0"), (0, "cuda:1")]
+    assert (snapshot["status"], pinning["status"]) == ("ok", "warning")
+    rates = [each["message"].split(":")[0] for each in findings(report, "rates", "ok")]
+    assert [rate.split()[0] for rate in rates] == ["Copy", "Copy", "Drain", "Disk"]
+
+
+@simulated
+def test_under_torchrun_a_rank_touches_only_its_own_gpu(root, tmp_path):
+    prelude = f"""
+        import atexit, os, pathlib, torch
+        from support.simulated_cuda.simulator import sim
+
+        @atexit.register
+        def record():
+            # A save's own thread is the client's concern, and is tested with it.
+            used = [index for index, thread in sim.contexts.items() if thread != "ckptd-save"]
+            pathlib.Path("{tmp_path}", os.environ["RANK"]).write_text(str([used, sim.faults]))
+    """
+    env = simulated_cuda.environment(devices=2)
+    report = doctor(root, prelude=prelude, launcher=torchrun(3), env=env)
+    for check in ("snapshot", "pinning"):
+        [finding] = findings(report, check, "ok")
+        assert devices_of(finding) == [(0, "cuda:0"), (1, "cuda:1"), (2, "cuda:0")]
+    used = [json.loads((tmp_path / rank).read_text()) for rank in "012"]
+    assert used == [[[0], []], [[1], []], [[0], []]]
+
+
+@simulated
+def test_a_copy_that_starts_early_or_ends_late_is_caught(root):
+    prelude = """
+        import os, torch
+
+        wait = torch.cuda.Event.wait
+
+        def wait_on_one_side(event, stream):
+            # On rank 0 the copy does not wait for compute. On rank 1 compute does not wait for it.
+            if (stream == torch.cuda.default_stream()) == (os.environ["RANK"] == "0"):
+                wait(event, stream)
+
+        torch.cuda.Event.wait = wait_on_one_side
+    """
+    with two_ranks([root, root], prelude=prelude, env=simulated_cuda.environment()) as ranks:
+        report, _ = (report_of(rank, code=1) for rank in ranks)
+    assert checks_with(report, "failed") == {"snapshot"}
+    wrong = {at for each in findings(report, "snapshot", "failed") for at in devices_of(each)}
+    assert wrong == {(0, "cuda:0"), (1, "cuda:0")}

@@ -16,7 +16,7 @@ from ckptd_cli import output
 from ckptd_cli.doctor import devices, report, system
 from ckptd_cli.doctor.clients import Clients
 from ckptd_cli.doctor.daemon import Daemon
-from ckptd_cli.doctor.findings import Finding, failed, locate, skipped
+from ckptd_cli.doctor.findings import Finding, failed, skipped
 from ckptd_cli.doctor.pinning import PinningLog
 from ckptd_cli.doctor.rates import check_rates
 from ckptd_cli.doctor.root import WorkFolder
@@ -141,8 +141,8 @@ def _clean_up(clients: Clients, daemon: Daemon) -> None:
 
 def _conclude(world: World, root: Storage, as_json: bool) -> int:
     if world.signal:
-        text = f"Stopped by {signal.Signals(world.signal).name} before all checks had run."
-        world.found += locate("signal", world.rank, None, [failed(text, "Run it again.")])
+        stopped = failed(f"Stopped by {signal.Signals(world.signal).name}.", "Run it again.")
+        world.run("signal", lambda: [stopped], "")
     failures = [each.finding for each in world.found if each.finding.status == "failed"]
     if world.rank == 0:
         report.show(world.found, root.root, world_size=world.size, as_json=as_json)

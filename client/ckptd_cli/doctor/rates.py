@@ -42,17 +42,19 @@ def check_rates(clients: Clients, device: torch.device) -> Iterator[Finding]:
     ranks.each(partial(allocate, min(ranks.each(choose_size))))
     is_gpu = device.type == "cuda"
     timings = _measure(clients, tensors, devices.AMPLE_SCRATCH_BYTES)
+    # A rank that lacks a GPU must still take part.
+    straight = _measure(clients, tensors, 0) if any(ranks.each(lambda: is_gpu)) else []
+
     own = timings[ranks.rank]
-    yield _stall("Copy to scratch" if is_gpu else "Copy to shared memory", own)
     if is_gpu:
+        yield _stall("Copy to scratch", own)
+        yield _stall("Copy without scratch", straight[ranks.rank])
         yield ok(
             "Drain from scratch to the host, behind training: {drain_bytes_per_second}.",
             drain_bytes_per_second=own.nbytes / own.staged,
         )
-    if any(ranks.each(lambda: is_gpu)):  # A rank that lacks a GPU must still take part.
-        straight = _measure(clients, tensors, 0)[ranks.rank]
-        if is_gpu:
-            yield _stall("Copy without scratch", straight)
+    else:
+        yield _stall("Copy to shared memory", own)
     total, seconds = sum(each.nbytes for each in timings), max(each.durable for each in timings)
     yield ok(
         "Disk: {disk_bytes_per_second}. {total_bytes} from {ranks} rank(s) was committed "
@@ -65,6 +67,8 @@ def check_rates(clients: Clients, device: torch.device) -> Iterator[Finding]:
 
 
 def _stall(route: str, timing: _Timing) -> Finding:
+    if timing.stall <= 0:
+        return ok(f"{route}: the stall was too short to time.")
     return ok(
         f"{route}: {{copy_bytes_per_second}}. Training stalls {{stall_for_each_gb_seconds}} for "
         "each GB. With {state_bytes}, the call took {call_seconds}.",
