@@ -1,4 +1,4 @@
-"""A simulated CUDA for the CPU build of torch, at the level of torch.cuda's own functions.
+"""A simulated CUDA for machines with no GPU, at the level of torch.cuda's own functions.
 
 Device tensors are plain tensors in CPU memory, whose storage is tagged with a device. Nothing
 queued on a stream runs until somebody waits. A seeded choice then picks which stream advances, so

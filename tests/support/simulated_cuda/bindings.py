@@ -11,6 +11,7 @@ from .simulator import sim
 
 
 def _set_device(index):
+    torch.cuda.init()
     sim.make_context(index)
     sim.thread.device = index
 
@@ -127,7 +128,6 @@ _TORCH_CUDA = {
 
 
 def install():
-    assert not torch.backends.cuda.is_built(), "the simulation needs the CPU build of torch"
     vars(torch._C).update(_TORCH_C)
     vars(torch.cuda).update(_TORCH_CUDA)
     torch.Stream, torch.Event = streams.Stream, streams.Event
