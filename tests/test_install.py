@@ -43,6 +43,8 @@ def test_an_installed_copy_saves_and_resumes(tmp_path, source):
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement)
     assert (site / "ckptd" / "py.typed").exists()
     assert (site / "ckptd_client" / "py.typed").exists()
+    for unit in (CHECKOUT / "systemd").iterdir():
+        assert (site / "share/ckptd/systemd" / unit.name).read_text() == unit.read_text()
     away = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
     with subprocess.Popen([site / "bin" / "ckptd", "--socket", "d.sock"], **away) as daemon:
         try:

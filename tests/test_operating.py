@@ -144,14 +144,46 @@ def test_socket_activation_readiness_and_the_watchdog(root, tmp_path):
     assert read(root) == {"x": 1}
 
 
-@needs_systemd
-def test_systemd_accepts_the_units(tmp_path):
+# Resolves users, and like most services starts after basic.target, and so after sockets.target.
+USER_LOOKUP = """
+[Unit]
+Before=nss-user-lookup.target
+Wants=nss-user-lookup.target basic.target
+[Service]
+ExecStart=/bin/true
+"""
+
+
+def verify(folder, *units, level="info", edit=lambda text: text):
+    """Run `systemd-analyze verify`, with ckptd's socket enabled as `systemctl enable` would."""
     for unit in UNITS.iterdir():
         text = re.sub("ExecStart=.*", f"ExecStart={sys.executable}", unit.read_text())
-        (tmp_path / unit.name).write_text(text)
-    instances = [tmp_path / f"ckptd@root.{kind}" for kind in ("socket", "service")]
-    result = subprocess.run(
-        ["systemd-analyze", "verify", *instances], capture_output=True, text=True
+        (folder / unit.name).write_text(edit(text))
+    (folder / "users.service").write_text(USER_LOOKUP)
+    [target] = re.findall("WantedBy=(.*)", (UNITS / "ckptd@.socket").read_text())
+    if not (wants := folder / f"{target}.wants").exists():
+        wants.mkdir()
+        (wants / "ckptd@root.socket").symlink_to("../ckptd@.socket")
+    return subprocess.run(
+        ["systemd-analyze", "verify", *(folder / unit for unit in units)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "SYSTEMD_LOG_LEVEL": level},
     )
+
+
+@needs_systemd
+def test_systemd_accepts_the_units(tmp_path):
+    result = verify(tmp_path, "ckptd@root.socket", "ckptd@root.service")
     # It exits with 0 even for a key that it does not know.
     assert (result.returncode, re.findall(".*ckptd.*", result.stderr)) == (0, [])
+
+
+@needs_systemd
+def test_the_socket_waits_for_user_lookups_without_an_ordering_cycle(tmp_path):
+    assert "After: nss-user-lookup" in verify(tmp_path, "ckptd@root.socket", level="debug").stdout
+    assert "ordering cycle" not in verify(tmp_path, "users.service").stderr
+    naive = verify(
+        tmp_path, "users.service", edit=lambda t: t.replace("DefaultDependencies=no", "")
+    )
+    assert "ordering cycle" in naive.stderr
