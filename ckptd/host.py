@@ -3,50 +3,49 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+from ckptd import cgroups
+
 _SCARCE_FRACTION = 0.2
 _FEW_CORES = 4
 
 
-class _Level(NamedTuple):
-    room: int
-    limit: int
-
-
-def membership(pid: int | str = "self") -> str:
-    """The cgroups of a process. Its pages count against them even after its death."""
+def membership() -> str:
+    """Return the list of this process's cgroups, as the kernel writes it."""
     with suppress(OSError):
-        return Path(f"/proc/{pid}/cgroup").read_text()
+        return Path("/proc/self/cgroup").read_text()
     return ""
 
 
-def available_bytes(cgroups: str, mount: Path = _CGROUPS) -> int:
-    """Memory that can still be had, on the host and within the limits of these cgroups."""
-    return min(level.room for level in _levels(cgroups, mount))
+def available_bytes(groups: str, mount: Path = cgroups.MOUNT) -> int:
+    """Memory that can still be had, on the host and within the limits of a `membership`."""
+    return min(level.room for level in _levels(cgroups.folders(groups, "memory", mount)))
 
 
-def is_memory_scarce(cgroups: str, mount: Path = _CGROUPS) -> bool:
-    return any(room < limit * _SCARCE_FRACTION for room, limit in _levels(cgroups, mount))
+def is_memory_scarce(groups: str, mount: Path = cgroups.MOUNT, others: Iterable[Path] = ()) -> bool:
+    """Whether little is left on the host, under a `membership`, or in the cgroups at `others`."""
+    levels = _levels([*cgroups.folders(groups, "memory", mount), *others])
+    return any(room < limit * _SCARCE_FRACTION for room, limit in levels)
 
 
-def cores(mount: Path = _CGROUPS) -> int:
+def cores(mount: Path = cgroups.MOUNT) -> int:
     """How many cores this process can keep busy, given its affinity and its cgroups' quotas."""
     return share_of_cores([os.sched_getaffinity(0)], mount)
 
 
-def share_of_cores(affinities: Sequence[Set[int]], mount: Path = _CGROUPS) -> int:
+def share_of_cores(affinities: Sequence[Set[int]], mount: Path = cgroups.MOUNT) -> int:
     """This process's share of the cores. `affinities` are those of all the ranks on its node."""
     users = Counter(chain.from_iterable(affinities))
     share = sum(1 / max(users[cpu], 1) for cpu in os.sched_getaffinity(0))
-    quota = min(_quotas(membership(), mount), default=math.inf)
+    quota = min(
+        map(cgroups.cpu_quota, cgroups.folders(membership(), "cpu", mount)), default=math.inf
+    )
     return max(round(min(share, quota / len(affinities))), 1)
 
 
@@ -65,40 +64,6 @@ def cpus_near(device: Path) -> set[int]:
     return (allowed & near) or allowed
 
 
-def _levels(cgroups: str, mount: Path) -> Iterator[_Level]:
+def _levels(folders: Iterable[Path]) -> list[cgroups.Memory]:
     host = psutil.virtual_memory()
-    yield _Level(host.available, host.total)
-    for line in cgroups.splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            top, limit, usage, prefix = mount, "memory.max", "memory.current", ""
-        elif "memory" in controllers.split(","):
-            top, limit, usage = mount / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
-            prefix = "total_"
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (top / each for each in (own, *own.parents)):
-            with suppress(OSError, ValueError, KeyError):  # No such group here, or no limit on it.
-                most = int((group / limit).read_text())
-                stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                cache = int(stat[f"{prefix}active_file"]) + int(stat[f"{prefix}inactive_file"])
-                yield _Level(most - int((group / usage).read_text()) + cache, most)
-
-
-def _quotas(cgroups: str, mount: Path) -> Iterator[float]:
-    """The CPU quota, in cores, of each of these cgroups and their ancestors that has one."""
-    for line in cgroups.splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            top, files = mount, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            top, files = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        for group in (top / each for each in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # No such group here, or no quota on it.
-                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
-                if quota > 0:
-                    yield quota / period
+    return [cgroups.Memory(host.available, host.total), *filter(None, map(cgroups.memory, folders))]

@@ -1,7 +1,8 @@
 """Linux system calls, made through libc.
 
 A Python has `os.memfd_create`, `os.pidfd_open` and the seal constants only if it was built against
-recent headers, and conda-forge's is not. Numbers are the same on every architecture that torch has.
+recent headers, and conda-forge's is not. Its older builds also lack `os.O_PATH` and
+`mmap.MADV_HUGEPAGE`. Numbers are the same on every architecture that torch has.
 """
 
 import ctypes
@@ -9,6 +10,8 @@ import fcntl
 import os
 from contextlib import ExitStack
 
+O_PATH = 0o10000000
+MADV_HUGEPAGE = 14
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4

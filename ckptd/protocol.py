@@ -29,11 +29,13 @@ from ckptd.format.index import Count, Division, Request, WorldSize
 from ckptd.format.names import SaveId
 from ckptd.format.retention import Policy
 
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE_BYTES = 2000 << 20
 _INLINE_BYTES = 4096
 _INLINE, _SPILLED = b"i", b"s"
-_MAX_FDS = 2
+MAX_CGROUPS = 15
+# Those of a Hello, and the memfd of a large message.
+_MAX_FDS = MAX_CGROUPS + 1
 
 
 class ProtocolError(Exception):
@@ -45,6 +47,8 @@ class Message(msgspec.Struct, tag=True):
 
 
 class Hello(Message):
+    """Comes with a descriptor of the folder of each cgroup that limits the rank's memory."""
+
     version: int
     pid: int
     root: bytes
@@ -262,7 +266,7 @@ def new_socket() -> socket.socket:
 @contextmanager
 def short_address(path: Path) -> Iterator[str]:
     """An address for `path` that fits the 107 bytes a socket allows, however deep its folder."""
-    fd = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    fd = os.open(path.parent, linux.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{fd}/{path.name}"
     finally:

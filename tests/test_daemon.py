@@ -1,10 +1,11 @@
 """The daemon as a process: how it starts and stops, and what it will not put up with."""
 
-import fcntl
+import multiprocessing.util
 import os
+import shutil
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -12,15 +13,15 @@ import psutil
 import pytest
 import torch
 
-from ckptd import launch, protocol
+from ckptd import launch, linux, protocol
 from ckptd.catalog.runs import claim_run
 from ckptd.format.index import Shard
 from ckptd.format.retention import Policy
 from ckptd.storage import PosixStorage
-from ckptd_client import Client, checkpoints, read
+from ckptd_client import Client, SaveError, checkpoints, read
 from ckptd_client.link.link import Link
 from support.daemons import wait_until
-from support.worlds import run_ranks, run_script
+from support.worlds import own_mounts, run_ranks, run_script
 
 
 @pytest.fixture
@@ -28,6 +29,7 @@ def private_daemons(tmp_path, monkeypatch):
     """Lets clients start daemons of their own, and lists the ones that are alive."""
     if any(path.exists() for path in launch.standing_sockets()):
         pytest.skip("this user has a standing daemon")
+    multiprocessing.util.get_temp_dir()  # Settles where the fork server's socket goes.
     folder = tmp_path / ("deep" * 30)  # Too long for a socket's address.
     folder.mkdir()
     monkeypatch.delenv("CKPTD_SOCKET")
@@ -80,6 +82,66 @@ def test_a_private_daemon_that_dies_is_replaced(root, private_daemons):
         save = client.save_async(1, {"weight": torch.ones(5)})
         first.kill()
         assert read(save.result())["weight"].eq(1).all()
+
+
+def test_a_private_daemon_takes_its_threads_from_its_trainer(root, private_daemons, monkeypatch):
+    monkeypatch.setenv("CKPTD_HASH_THREADS", "none")
+    with pytest.raises(SaveError, match=r"'none' is not a whole number.*CKPTD_HASH_THREADS"):
+        Client(root)
+    monkeypatch.setenv("CKPTD_HASH_THREADS", "7")
+    Client(root).close()
+    assert "7 hash threads" in launch.private_socket().with_suffix(".log").read_text()
+
+
+def test_a_deleted_tmpdir_is_made_again_and_its_old_daemon_spares_the_new_socket(
+    root, private_daemons
+):
+    Client(root).close()
+    [old] = private_daemons()
+    try:
+        shutil.rmtree(os.environ["TMPDIR"])
+        assert launch.known_sockets() == []
+        with Client(root) as client:
+            old.terminate()
+            wait_until(lambda: not old.is_running() or old.status() == psutil.STATUS_ZOMBIE)
+            assert launch.private_socket().exists()
+            assert client.save_async(1, {"x": 1}).result().step == 1
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            old.kill()
+
+
+@pytest.mark.parametrize("was_used", [False, True])
+def test_a_tmpdir_that_has_become_read_only_is_named(root, private_daemons, was_used):
+    if was_used:
+        launch.private_socket()
+    script = """
+        import subprocess, tempfile
+        folder = tempfile.gettempdir()
+        subprocess.run(["mount", "--bind", "-o", "ro", folder, folder], check=True)
+        Client(sys.argv[1])
+    """
+    error = run_script(script, root, under=own_mounts()).stderr.splitlines()[-1]
+    for words in ("Read-only file system", os.environ["TMPDIR"], "Set TMPDIR", "pass socket="):
+        assert words in error
+
+
+def test_status_needs_no_writable_folder(private_daemons):
+    freeze = 'for each in /tmp /var/tmp "$TMPDIR"; do mount --rbind -o ro $each $each; done; "$@"'
+    command = [
+        *own_mounts(),
+        "sh",
+        "-ec",
+        freeze,
+        "sh",
+        sys.executable,
+        "-m",
+        "ckptd_cli",
+        "status",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, cwd="/proc", timeout=60)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert "No daemon answers" in result.stdout
 
 
 def test_sigterm_finishes_saves_in_flight_and_takes_new_ones_meanwhile(root, start_daemon):
@@ -166,12 +228,9 @@ def hear(sock, kind):
                 return message
 
 
-def send_part(
-    sock, path="model/rank-00000-part-000.safetensors", size=4096, seals=fcntl.F_SEAL_SHRINK
-):
-    with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "wb") as memory:
+def send_part(sock, path="model/rank-00000-part-000.safetensors", size=4096, sealed=True):
+    with open(linux.sealed_memfd("test", 4096) if sealed else linux.memfd("test"), "wb") as memory:
         memory.truncate(4096)
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
         shard = msgspec.msgpack.encode(Shard(path, size, 4096, 4096, []))
         protocol.send(sock, protocol.Part(0, 0, 0, shard), [memory.fileno()])
 
@@ -179,7 +238,7 @@ def send_part(
 MISBEHAVIOUR = {
     "garbage": (lambda sock: sock.send(b"i\xc1garbage"), protocol.Refused, "malformed"),
     "oversized": (lambda sock: sock.send(b"i" * 10_000), protocol.Refused, "too large"),
-    "unsealed": (lambda sock: send_part(sock, seals=0), protocol.Refused, "not sealed"),
+    "unsealed": (lambda sock: send_part(sock, sealed=False), protocol.Refused, "not sealed"),
     "short": (lambda sock: send_part(sock, size=1 << 20), protocol.Failed, "shorter"),
     "escaping": (lambda sock: send_part(sock, path="../../x"), protocol.Failed, "misnamed"),
 }

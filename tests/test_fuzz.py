@@ -1,6 +1,5 @@
 """Hostile frames, manifests, indexes and values. FUZZ=20000 runs each for longer."""
 
-import fcntl
 import os
 import random
 import shutil
@@ -13,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from ckptd import launch, protocol
+from ckptd import launch, linux, protocol
 from ckptd.catalog.listing import find
 from ckptd.catalog.runs import claim_run
 from ckptd.catalog.verify import verify
@@ -166,9 +165,7 @@ def frames(messages, chance):
 
 
 def test_no_conversation_harms_the_daemon(tmp_path, daemon):
-    with open(os.memfd_create("test", os.MFD_ALLOW_SEALING), "wb") as memory:
-        memory.truncate(8192)
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    with open(linux.sealed_memfd("test", 8192), "wb") as memory:
         for seed in range(ROUNDS):
             chance = random.Random(seed)
             messages = mutate(conversation(tmp_path / "roots" / str(seed)), chance)

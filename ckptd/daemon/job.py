@@ -4,9 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 
@@ -16,6 +14,7 @@ from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.watch import Ending
 from ckptd.daemon.reuse import SMALLEST_BYTES, Earlier, History
 from ckptd.daemon.watcher import Watcher
+from ckptd.daemon.workers import Workers
 from ckptd.errors import CheckpointError, SaveError, encodable
 from ckptd.format.checksums import digest, sums_of
 from ckptd.format.image import aligned
@@ -23,11 +22,6 @@ from ckptd.format.index import Attachment, Index, Shard
 from ckptd.format.names import is_attachment_path, is_name, is_shard_path
 
 _shard_decoder = msgspec.msgpack.Decoder(Shard)
-
-
-class Workers(NamedTuple):
-    writing: Executor
-    hashing: Executor
 
 
 class Job:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptd import host, protocol
+from ckptd.daemon.limits import Limits
 from ckptd.errors import encodable
 from ckptd.format.names import SaveId
 from ckptd.storage import Place
@@ -23,7 +24,7 @@ class Origin(NamedTuple):
     root: Place
     id: SaveId
     rank: int
-    cgroups: str
+    limits: Limits
 
 
 class _Share(NamedTuple):
@@ -69,11 +70,15 @@ class Keeper:
 
     async def _mind(self) -> None:
         while self._shares:
-            cgroups = {share.origin.cgroups for share in self._shares}
-            if await asyncio.to_thread(_is_scarce, cgroups):
-                self._drop(lambda _: True, "memory is scarce")
-            self._drop(lambda share: time.monotonic() - share.since > self._seconds, "time is up")
+            await self._check()
             await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _check(self) -> None:
+        limits = {share.origin.limits for share in self._shares}
+        is_scarce, lost = await asyncio.to_thread(_read_limits, limits)
+        self._drop(lambda _: is_scarce, "memory is scarce")
+        self._drop(lambda share: share.origin.limits in lost, "its container has ended")
+        self._drop(lambda share: time.monotonic() - share.since > self._seconds, "time is up")
 
     def _drop(self, is_meant: Callable[[_Share], bool], why: str) -> None:
         for share in list(filter(is_meant, self._shares)):
@@ -85,5 +90,8 @@ class Keeper:
                 asyncio.get_running_loop().run_in_executor(None, os.close, fd)
 
 
-def _is_scarce(cgroups: set[str]) -> bool:
-    return any(map(host.is_memory_scarce, {host.membership(), *cgroups}))
+def _read_limits(limits: set[Limits]) -> tuple[bool, set[Limits]]:
+    """Return whether memory is scarce anywhere, and which of `limits` can no longer be watched."""
+    folders = [folder for each in limits for folder in each.folders]
+    is_scarce = host.is_memory_scarce(host.membership(), others=folders)
+    return is_scarce, {each for each in limits if each.are_lost()}

@@ -10,21 +10,22 @@ import resource
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import uvloop
 
-from ckptd import __version__, launch, protocol
-from ckptd.daemon import systemd
+from ckptd import __version__, host, launch, protocol
+from ckptd.daemon import systemd, workers
 from ckptd.daemon.node import Node
 from ckptd.daemon.server import Server
-from ckptd.host import has_few_cores
 from ckptd.storage import PosixStorage
 from ckptd.storage.settings import clear_environment
 
 # Long enough for a restarted trainer to find its daemon, short enough not to be in the way.
 _PRIVATE_IDLE_SECONDS = 5.0
 _KEEP_SECONDS = 300
+_MOST_THREADS = 1024
 
 
 def main(storage_type: type[PosixStorage] = PosixStorage) -> None:
@@ -38,6 +39,7 @@ def main(storage_type: type[PosixStorage] = PosixStorage) -> None:
         sys.exit("ckptd: the socket unit must use ListenSequentialPacket=")
     try:
         listener = passed or _listen(path)
+        bound = None if passed else path.lstat()
     except BlockingIOError:
         sys.exit(0 if arguments.private else f"ckptd: another daemon already serves {path}")
     except OSError as error:
@@ -49,16 +51,13 @@ def main(storage_type: type[PosixStorage] = PosixStorage) -> None:
     os.chdir("/")
     clear_environment()
     os.umask(0)  # Each client's own umask is applied to its files.
-    with suppress(OSError):
-        # Waking up then never preempts the trainer. With no idle core, each step of a save
-        # would wait out a time slice instead.
-        if not has_few_cores():
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    node = Node(storage_type, arguments.keep_seconds)
+    threads = arguments.write_threads, arguments.hash_threads
+    node = Node(storage_type, arguments.keep_seconds, workers.Workers(*threads))
     logging.info(
-        "version %s listening on %s", __version__, passed.getsockname() if passed else path
+        "version %s listening on %s, with %d write threads and %d hash threads",
+        *(__version__, passed.getsockname() if passed else path, *threads),
     )
     gc.freeze()  # Each full collection would otherwise go through every module again.
     idle_seconds = _PRIVATE_IDLE_SECONDS if arguments.private else None
@@ -67,8 +66,10 @@ def main(storage_type: type[PosixStorage] = PosixStorage) -> None:
             _serve_metrics(node, arguments.metrics_host, arguments.metrics_port)
         uvloop.run(Server(listener, node, idle_seconds).run())
     finally:
-        if not passed:
-            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            # If its folder was deleted meanwhile, the socket there now is another daemon's.
+            if bound and os.path.samestat(bound, path.lstat()):
+                path.unlink()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -94,6 +95,17 @@ def _parser() -> argparse.ArgumentParser:
         help="how long a dead trainer's last checkpoint stays in memory for its restart; 0 for "
         "not at all (default: $CKPTD_KEEP_SECONDS, else %(default)s)",
     )
+    cores = host.cores()
+    for verb, default in [("write", workers.write_threads), ("hash", workers.hash_threads)]:
+        variable = f"CKPTD_{verb.upper()}_THREADS"
+        parser.add_argument(
+            f"--{verb}-threads",
+            metavar="N",
+            type=partial(_threads, variable),
+            default=os.environ.get(variable) or default(cores),
+            help=f"how many parts to {verb} at once (default: ${variable}, else by the number "
+            f"of cores, here {default(cores)})",
+        )
     parser.add_argument(
         "--metrics-port", metavar="PORT", type=int, help="serve Prometheus metrics on this port"
     )
@@ -114,15 +126,25 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 up")
 
 
-def _serve_metrics(node: Node, host: str, port: int) -> None:
+def _threads(variable: str, text: str) -> int:
+    with suppress(ValueError):
+        if 1 <= int(text) <= _MOST_THREADS:
+            return int(text)
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a whole number from 1 to {_MOST_THREADS}. Correct the option, or "
+        f"{variable} if it came from there"
+    )
+
+
+def _serve_metrics(node: Node, address: str, port: int) -> None:
     try:
         from ckptd.daemon.metrics import serve_metrics
 
-        serve_metrics(node, host, port)
+        serve_metrics(node, address, port)
     except ImportError:
         sys.exit("ckptd: --metrics-port needs prometheus-client. Install ckptd's extra `metrics`.")
     except (OSError, OverflowError) as error:
-        sys.exit(f"ckptd: cannot serve metrics on {host}, port {port}: {error}. Choose another.")
+        sys.exit(f"ckptd: cannot serve metrics on {address}:{port}: {error}. Choose another port.")
 
 
 def _listen(path: Path) -> socket.socket:

@@ -2,19 +2,16 @@
 
 import asyncio
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from ckptd.catalog.commit import SaveFolder
-from ckptd.daemon.job import Job, Workers
+from ckptd.daemon.job import Job
 from ckptd.daemon.keeper import Keeper
 from ckptd.daemon.watcher import Watcher
+from ckptd.daemon.workers import Workers
 from ckptd.protocol import Hello
 from ckptd.storage import Place, PosixStorage
-
-_WRITE_THREADS = 8
-_HASH_THREADS = 4
 
 
 @dataclass
@@ -35,13 +32,13 @@ class Totals:
 
 
 class Node:
-    def __init__(self, storage_type: type[PosixStorage], keep_seconds: float) -> None:
+    def __init__(
+        self, storage_type: type[PosixStorage], keep_seconds: float, workers: Workers
+    ) -> None:
         self.storage_type = storage_type
         self.keeper = Keeper(keep_seconds)
         self.totals = Totals()
-        self.workers = Workers(
-            ThreadPoolExecutor(_WRITE_THREADS), ThreadPoolExecutor(_HASH_THREADS)
-        )
+        self.workers = workers
         self.jobs: set[Job] = set()
         self._watchers: WeakValueDictionary[tuple[str, int], Watcher] = WeakValueDictionary()
 

@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ckptd import __version__, host, protocol
+from ckptd import __version__, protocol
 from ckptd.catalog.commit import Abort, SaveFolder
 from ckptd.catalog.recovery import sweep
 from ckptd.catalog.runs import Run, sees_run, take_turn
 from ckptd.daemon.channel import Channel
 from ckptd.daemon.job import Job
 from ckptd.daemon.keeper import Origin
+from ckptd.daemon.limits import Limits
 from ckptd.daemon.mappings import Mappings
 from ckptd.daemon.node import Node
 from ckptd.daemon.reuse import History
@@ -29,7 +30,10 @@ async def serve(channel: Channel, node: Node) -> None:
     try:
         if channel.uid != os.geteuid():
             raise ProtocolError(f"it serves only user {os.geteuid()}. Start a daemon as yourself")
-        match opening := await channel.receive(lambda message, _: message):
+        opening, limits = await channel.receive(
+            lambda message, fds: (message, Limits(fds, is_rank_visible=channel.pid != 0))
+        )
+        match opening:
             case protocol.AskStatus():
                 saves = sorted(job.describe() for job in node.jobs)
                 channel.send(
@@ -42,7 +46,7 @@ async def serve(channel: Channel, node: Node) -> None:
                 storage = await _admit(opening, node)
                 channel.end_with_process(opening.pid)
                 channel.send(protocol.Welcome(node.keeper.nbytes(storage.root)))
-                await Session(channel, node, opening, storage).run()
+                await Session(channel, node, opening, storage).run(limits)
     except EOFError:
         pass
     except (ProtocolError, CheckpointError, OSError, ValueError) as error:
@@ -96,10 +100,9 @@ class Session:
         self._turn = hello.run
         self._turn_lock = asyncio.Lock()
 
-    async def run(self) -> None:
+    async def run(self, limits: Limits) -> None:
         # A trainer may rename the root on hearing of a commit, before every node has seen it.
         self._anchored = await asyncio.to_thread(self._storage.anchored)
-        cgroups = await asyncio.to_thread(host.membership, self._channel.pid)
         try:
             while not self._left:
                 await self._channel.receive(self._handle)
@@ -107,7 +110,7 @@ class Session:
             self._wind_up()
             if self._last:
                 await self._last.closed.wait()
-            self._pass_on_memory(cgroups)
+            self._pass_on_memory(limits)
             while self._tasks:
                 await asyncio.wait(self._tasks)
 
@@ -205,11 +208,11 @@ class Session:
         elif not self._channel.hung_up:
             self._spawn(self._leave(reason))
 
-    def _pass_on_memory(self, cgroups: str) -> None:
+    def _pass_on_memory(self, limits: Limits) -> None:
         """A rank that closes its Client says so, or has its buffers forgotten first."""
         for job in [] if self._left or self._channel.hung_up else self._latest:
             files, fds = job.files(), self._mappings.last_used_by(job.save.id.counter)
-            origin = Origin(self._storage.root, job.save.id, self._hello.rank, cgroups)
+            origin = Origin(self._storage.root, job.save.id, self._hello.rank, limits)
             self._node.keeper.keep(origin, {files[n].path: fds[n] for n in files.keys() & fds})
         self._mappings.clear()
 

@@ -2,13 +2,14 @@
 
 import socket
 from collections import deque
+from collections.abc import Sequence
 
 import msgspec
 
 from ckptd import protocol
 
-# A message, and the descriptor that goes with it.
-Outgoing = tuple[protocol.Message, int | None]
+# A message, and the descriptors that go with it.
+Outgoing = tuple[protocol.Message, Sequence[int]]
 
 
 class Connection:
@@ -19,12 +20,12 @@ class Connection:
 
     def send_next(self) -> protocol.Message:
         """Return what was sent. After an OSError it is still the next."""
-        message, fd = self.outbox[0]
+        message, fds = self.outbox[0]
         if isinstance(message, protocol.Seal):
             protocol.send(self.socket, self._abridged(message))
             self._sent_files = message.attachments
         else:
-            protocol.send(self.socket, message, () if fd is None else (fd,))
+            protocol.send(self.socket, message, fds)
         self.outbox.popleft()
         return message
 

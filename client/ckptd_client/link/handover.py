@@ -44,10 +44,10 @@ class Handover:
         return bool(self.lent or self.durable or self.last)
 
     def messages(self) -> Iterator[Outgoing]:
-        yield from ((part, None) for part in self.durable)
-        yield from ((lent.message, lent.fd) for lent in self.lent.values())
+        yield from ((part, ()) for part in self.durable)
+        yield from ((lent.message, [lent.fd]) for lent in self.lent.values())
         if self.last:
-            yield self.last, None
+            yield self.last, ()
 
     def release(self, number: int, sums: bytes | None) -> None:
         lent = self.lent.pop(number)

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 import msgspec
 
-from ckptd import launch, protocol
+from ckptd import cgroups, host, launch, protocol
 from ckptd.errors import SaveError
 from ckptd.format.names import SaveId
 from ckptd_client.link.connection import Connection
@@ -58,6 +58,7 @@ class Link:
         # What to blame if nothing is heard. Empty until the first try, which may start a daemon.
         self._trouble = ""
         self._was_welcomed = self._has_warned = self._closed = False
+        self._cgroups = cgroups.open_limited(host.membership(), protocol.MAX_CGROUPS)
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._run, name="ckptd-link", daemon=True)
         _open.add(self)
@@ -131,7 +132,8 @@ class Link:
 
     def close_descriptors(self) -> None:
         _open.discard(self)
-        os.close(self._wakeup)
+        for fd in (self._wakeup, *self._cgroups):
+            os.close(fd)
         if self._connection:
             self._connection.socket.close()
 
@@ -160,9 +162,9 @@ class Link:
                 raise SaveError(f"Cannot use {self._name}: {self._trouble}.")
             return self._answer
 
-    def _post(self, message: protocol.Message, fd: int | None = None) -> None:
+    def _post(self, message: protocol.Message, *fds: int) -> None:
         if self._connection:
-            self._connection.outbox.append((message, fd))
+            self._connection.outbox.append((message, fds))
             self._flush()
             if self._connection.outbox:
                 os.eventfd_write(self._wakeup, 1)
@@ -227,11 +229,12 @@ class Link:
             self._saves.drop_ended()
             self._connection, self._trouble = connection, "it, or its storage, does not respond"
             counter = min(self._saves, default=self._next_counter)
-            connection.outbox.append((msgspec.structs.replace(self._hello, counter=counter), None))
+            hello = msgspec.structs.replace(self._hello, counter=counter)
+            connection.outbox.append((hello, self._cgroups))
             for save in self._saves.values():
                 connection.outbox.extend(save.messages())
             if self._question:
-                connection.outbox.append((self._question, None))
+                connection.outbox.append((self._question, ()))
             self._flush()
 
     def _receive(self) -> None:
