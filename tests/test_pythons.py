@@ -16,9 +16,9 @@ CHECKOUT = Path(__file__).parent.parent
 SITECUSTOMIZE = """
 import fcntl, mmap, os, signal
 for module, prefixes in [
-    (os, ("memfd_create", "MFD_", "pidfd_open", "P_PIDFD", "copy_file_range", "RWF_")),
+    (os, ("memfd_create", "MFD_", "pidfd_open", "P_PIDFD", "copy_file_range", "RWF_", "O_PATH")),
     (fcntl, ("F_ADD_SEALS", "F_GET_SEALS", "F_SEAL_")),
-    (mmap, ("MADV_FREE",)),
+    (mmap, ("MADV_FREE", "MADV_HUGEPAGE", "MADV_NOHUGEPAGE")),
     (signal, ("pidfd_send_signal",)),
 ]:
     for name in dir(module):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
+from ckptd import linux
 from ckptd.storage.url import Place
 from ckptd.threads import map_in_threads
 
@@ -128,7 +129,7 @@ class Storage(ABC):
         """A file as it is stored and not as it is cached, each part valid until the next."""
         memory = mmap.mmap(-1, _THROUGH_BYTES, mmap.MAP_PRIVATE)
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # Direct reads into small pages cost far more.
+            memory.madvise(linux.MADV_HUGEPAGE)  # Direct reads into small pages cost far more.
         buffer, size = memoryview(memory), self.size(path)
         for at in range(0, size, _THROUGH_BYTES):
             needed = min(_THROUGH_BYTES, size - at)

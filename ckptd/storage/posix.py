@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ckptd import linux
 from ckptd.errors import CorruptError
 from ckptd.storage.base import MAX_READ_BYTES, Storage
 from ckptd.storage.direct import read_all, set_direct, write_all
@@ -33,7 +34,7 @@ class PosixStorage(Storage):
         return storage
 
     def anchored(self) -> Storage:
-        fd = os.open(self.root, os.O_PATH | os.O_DIRECTORY)
+        fd = os.open(self.root, linux.O_PATH | os.O_DIRECTORY)
         storage = copy.copy(self)
         storage.root = Path(f"/proc/self/fd/{fd}")
         weakref.finalize(storage, os.close, fd)

@@ -25,7 +25,7 @@ class Daemon:
         if self._named:
             path, name = self._named, f"The named daemon at {self._named}"
             meaning = "A save that was handed over commits for as long as that daemon lives."
-        elif standing := _standing_socket():
+        elif standing := next(launch.usable_standing_sockets(), None):
             path, name = standing, f"The standing daemon at {standing}"
             meaning = "A save that was handed over survives its job, unless the job started it."
         else:
@@ -64,10 +64,3 @@ class Daemon:
                 if time.monotonic() > deadline:
                     raise CheckpointError(f"The daemon is still writing under {folder}.")
                 time.sleep(_POLL_SECONDS)
-
-
-def _standing_socket() -> Path | None:
-    for path in launch.standing_sockets():
-        with suppress(OSError), launch.connect(path):
-            return path
-    return None

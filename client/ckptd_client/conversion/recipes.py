@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ckptd import linux
 from ckptd.catalog.source import Source, Stored
 from ckptd.errors import CheckpointError, CorruptError
 from ckptd.format.geometry import Box
@@ -112,7 +113,7 @@ class Maker(threading.local):
 def pages(nbytes: int) -> memoryview:
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # Direct I/O then has fewer pages to pin.
+        memory.madvise(linux.MADV_HUGEPAGE)  # Direct I/O then has fewer pages to pin.
     return memoryview(memory)
 
 
