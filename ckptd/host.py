@@ -13,7 +13,6 @@ import psutil
 from ckptd import cgroups
 
 _SCARCE_FRACTION = 0.2
-_FEW_CORES = 4
 
 
 def membership() -> str:
@@ -26,6 +25,14 @@ def membership() -> str:
 def available_bytes(groups: str, mount: Path = cgroups.MOUNT) -> int:
     """Memory that can still be had, on the host and within the limits of a `membership`."""
     return min(level.room for level in _levels(cgroups.folders(groups, "memory", mount)))
+
+
+def snapshot_budget(ranks_on_node: int, held: int = 0) -> int:
+    """The shared memory that a rank may hold now, the `held` bytes that it has included.
+
+    If every rank takes its budget in turn, over a third of what was available stays free.
+    """
+    return (available_bytes(membership()) + held) // (ranks_on_node + 1)
 
 
 def is_memory_scarce(groups: str, mount: Path = cgroups.MOUNT, others: Iterable[Path] = ()) -> bool:
@@ -47,11 +54,6 @@ def share_of_cores(affinities: Sequence[Set[int]], mount: Path = cgroups.MOUNT) 
         map(cgroups.cpu_quota, cgroups.folders(membership(), "cpu", mount)), default=math.inf
     )
     return max(round(min(share, quota / len(affinities))), 1)
-
-
-def has_few_cores() -> bool:
-    """Whether the daemon's work has to take cores from training."""
-    return len(os.sched_getaffinity(0)) <= _FEW_CORES
 
 
 def cpus_near(device: Path) -> set[int]:

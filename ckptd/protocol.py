@@ -140,8 +140,7 @@ class Status(Message):
 
 
 class Welcome(Message):
-    # What the daemon keeps in memory under this root, which its trainers can take over.
-    kept_bytes: Count
+    pass
 
 
 class Refused(Message):

@@ -308,7 +308,8 @@ def test_ctrl_c_while_waiting_still_commits(root):
         Snapshot.finish = lambda self: (time.sleep(0.5), finish(self))
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         with Client(sys.argv[1], overlap=True) as client:
-            client.save_async(1, {"model": torch.nn.ParameterList([torch.ones(9)])})
+            model = torch.nn.ParameterList([torch.ones(9)])
+            client.save_async(1, {"model": model, "optimizer": torch.optim.SGD(model.parameters())})
             signal.setitimer(signal.ITIMER_REAL, 0.1)
             client.wait()
     """

@@ -241,8 +241,7 @@ def test_under_torchrun_a_rank_touches_only_its_own_gpu(root, tmp_path):
 
         @atexit.register
         def record():
-            # A save's own thread is the client's concern, and is tested with it.
-            used = [index for index, thread in sim.contexts.items() if thread != "ckptd-save"]
+            used = list(sim.contexts)
             pathlib.Path("{tmp_path}", os.environ["RANK"]).write_text(str([used, sim.faults]))
     """
     env = simulated_cuda.environment(devices=2)

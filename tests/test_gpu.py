@@ -1,18 +1,22 @@
 """The CUDA path on a real device."""
 
+import threading
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
 
-from ckptd_client import Client, load, read
-from ckptd_client.staging import cuda
+from ckptd_client import Client, SaveError, load, read
+from ckptd_client.devices import Devices
 from ckptd_client.staging.buffer import Buffer
+from ckptd_client.staging.snapshot import Snapshot
 from support.dtypes import sample_of_every_dtype, strided_views
+from support.gpus import MB, count, counting_state, scratch_taken, values_in
 from support.states import assert_same, frozen, save, train, training_state
 from support.worlds import run_ranks, run_script
 
 pytestmark = pytest.mark.gpu
-MB = 1 << 20
 
 
 def fall_behind():
@@ -83,14 +87,14 @@ def test_every_dtype_and_stride(root, scratch):
 
 
 def test_buffers_are_pinned():
-    buffer = Buffer.allocate(8 * MB).made_ready(cuda.gpu_for(torch.device("cuda", 0)), False)
+    buffer = Buffer.allocate(8 * MB).made_ready(Devices(1, 30)[torch.device("cuda", 0)], 1)
     assert buffer.tensor.is_pinned()
     buffer.close()
 
 
 def test_training_and_saving_go_on_after_a_failed_registration(root, monkeypatch, caplog):
-    pin = cuda.Gpu.pin
-    monkeypatch.setattr(cuda.Gpu, "pin", lambda gpu, address, _: pin(gpu, address, 0))
+    pin = (kind := type(Devices(1, 30)[torch.device("cuda", 0)])).pin
+    monkeypatch.setattr(kind, "pin", lambda gpu, address, _: pin(gpu, address, 0))
     state = training_state(device="cuda")
     with Client(root) as client:
         train(state, 3)
@@ -101,20 +105,86 @@ def test_training_and_saving_go_on_after_a_failed_registration(root, monkeypatch
     assert_same(read(root)["model"], expected["model"])
 
 
-def test_a_nearly_full_device_is_not_pushed_over(root):
-    state = big_state()
-    torch.cuda.empty_cache()
-    with Client(root) as client:
-        big_step(state)
-        activations = torch.cuda.mem_get_info()[0] - 500 * MB
+def _nearly_full(rank, root):
+    state, taken = big_state(), []
+    with Client(root, distributed=False) as client:
         for step in range(6):
-            torch.empty(activations, dtype=torch.uint8, device="cuda")
+            if step == 4:
+                torch.empty(
+                    torch.cuda.mem_get_info()[0] - 500 * MB, dtype=torch.uint8, device="cuda"
+                )
             big_step(state)
-            before = torch.cuda.memory_allocated()
-            client.save_async(step, state)
-            assert torch.cuda.memory_allocated() <= before
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            taken.append(scratch_taken(client, state, step) > 0)
+    return taken
+
+
+def test_scratch_ends_once_training_has_needed_the_room_whatever_the_statistics_say(root):
+    # In a process of its own, since ckptd remembers the peak.
+    assert run_ranks(1, _nearly_full, root) == [[False, False, True, True, False, False]]
+
+
+def test_a_pinned_tensor_that_the_gpu_has_yet_to_write_is_waited_for(root):
+    weight, offloaded = torch.ones(MB, device="cuda"), torch.zeros(MB, pin_memory=True)
+    with Client(root) as client:
+        client.prepare({"offloaded": offloaded})
+        fall_behind()
+        offloaded.copy_(weight, non_blocking=True)
+        client.save_async(1, {"offloaded": offloaded})
+    assert read(root)["offloaded"].eq(1).all()
+
+
+def test_timeout_covers_a_busy_gpu_and_the_next_save_is_right(root):
+    state = counting_state(steps=1)
+    with Client(root, timeout=1, max_device_bytes=1 << 30) as client:
+        client.prepare(state)
+        torch.cuda._sleep(4_000_000_000)
+        with pytest.raises(SaveError, match="GPU 0 did not finish"):
+            client.save_async(1, state).result()
+        count(state)
+        torch.cuda.synchronize()
+        assert values_in(read(client.save_async(2, state).result())) == {2}
+
+
+@pytest.mark.parametrize("scratch", [0, 1 << 30])
+def test_a_graph_can_be_captured_while_a_save_drains(root, monkeypatch, scratch):
+    finish, is_capturing = Snapshot.finish, threading.Event()
+    monkeypatch.setattr(Snapshot, "finish", lambda self: (is_capturing.wait(30), finish(self)))
+    state, graph = counting_state(steps=1), torch.cuda.CUDAGraph()
+    with Client(root, overlap=True, max_device_bytes=scratch) as client:
+        save = client.save_async(1, state)
+        with torch.cuda.graph(graph):
+            is_capturing.set()
+            save.staged.result()
+            count(state)
+        graph.replay()
+    assert values_in(read(root)) == {1}
+    assert state["model"][0].eq(2).all()
+
+
+def test_parameters_that_are_freed_during_an_overlapped_save_fail_it(root):
+    state = counting_state(sizes=[16 * MB, 5], steps=1)
+    with Client(root, overlap=True, max_device_bytes=0) as client:
+        client.prepare(state)
+        fall_behind()
+        save = client.save_async(1, state)
+        for parameter in state["model"]:
+            parameter.untyped_storage().resize_(0)
+        with pytest.raises(SaveError, match="swapped or freed"):
+            save.result()
+    assert torch.ones(3, device="cuda").sum().item() == 3
+
+
+def test_a_restart_casts_and_transposes_from_the_daemons_memory(root):
+    saved = {"cast": torch.randn(9 * MB, device="cuda"), "strided": torch.randn(700, 900).cuda()}
+    with suppress(ZeroDivisionError), Client(root) as client:
+        client.save_async(1, saved).result()
+        raise ZeroDivisionError  # The daemon then keeps the memory.
+    live = {"cast": saved["cast"].bfloat16().zero_(), "strided": torch.zeros(900, 700).cuda().T}
+    with Client(root) as client:
+        assert client.resume(live).bytes_from_memory
+    assert_same(live, saved | {"cast": saved["cast"].bfloat16()})
 
 
 @pytest.mark.parametrize("adam", [{}, {"fused": True}, {"capturable": True}], ids=str)
@@ -150,20 +220,23 @@ def _sharded(rank, root):
         fully_shard(made["model"])
         return {"model": made["model"], "optimizer": torch.optim.AdamW(made["model"].parameters())}
 
-    torch.cuda.set_device(0)
+    torch.cuda.set_device(rank)
     saved, resumed = state(1), state(2)
-    train(saved, 3)
-    save(root, saved)
+    with Client(root) as client:
+        train(saved, 3)
+        assert scratch_taken(client, saved) > 0
     load(root, resumed)
     for each in (saved, resumed):
         torch.manual_seed(0)
         train(each)
     for pair in zip(saved["model"].parameters(), resumed["model"].parameters(), strict=True):
         assert_same(*(parameter.to_local() for parameter in pair))
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
 
 
-def test_fsdp2_over_nccl(root):
-    run_ranks(1, _sharded, root, backend="nccl")
+def test_fsdp2_over_nccl_on_every_gpu_leaves_no_context_on_another(root):
+    ranks = torch.cuda.device_count()
+    assert run_ranks(ranks, _sharded, root, backend="nccl") == [[rank] for rank in range(ranks)]
 
 
 def _replicas_on_one_device(rank, root):

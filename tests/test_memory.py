@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -127,10 +128,48 @@ def test_a_state_over_the_budget_is_saved_within_it(
     ):
         patch.setattr(buffer.Buffer, "__init__", watched)
         for step in (1, 2):
-            client.save_async(step, {"model": model})
+            client.save_async(step, {"model": model, "sgd": torch.optim.SGD(model.parameters())})
     assert 0 < max(held) <= 8 * MB
     assert caplog.text.count("over its host memory budget") == 1
     assert_same(read(root)["model"], model.state_dict())
+
+
+def test_the_default_budget_follows_memory_that_is_taken_later(root, monkeypatch, new_segments):
+    state, available = {"weights": list(torch.ones(16, MB))}, [1000 * MB]
+    monkeypatch.setattr(
+        host, "available_bytes", lambda _: available[0] - sum(new_segments().values())
+    )
+    with Client(root) as client:
+        available[0] = 40 * MB  # The optimizer has made its state.
+        client.save_async(1, state).result()
+        assert 0 < sum(new_segments().values()) <= 20 * MB
+        available[0] = 1000 * MB
+        client.save_async(2, state).result()
+        assert sum(new_segments().values()) > 64 * MB
+    assert_same(read(root), state)
+
+
+def test_a_first_save_streams_in_a_cgroup_that_training_has_nearly_filled(root):
+    own = re.search(r":memory:/(.*)", host.membership())
+    group = Path("/sys/fs/cgroup/memory", own[1] if own else "none", f"ckptd-test-{os.getpid()}")
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("this needs root and version 1 of cgroups")
+    script = """
+        open(sys.argv[2] + "/cgroup.procs", "w").write(str(os.getpid()))
+        with Client(sys.argv[1]) as client:
+            state = {"moments": [torch.ones(10 << 20) for _ in range(10)]}
+            client.save_async(1, state)
+    """
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(560 * MB))
+        result = run_script(script, root, group)
+    finally:
+        wait_until(lambda: not (group / "cgroup.procs").read_text())
+        group.rmdir()
+    assert result.returncode == 0, result.stderr
+    assert "over its host memory budget" in result.stderr
 
 
 def test_forked_workers_hold_none_of_the_buffers(root, new_segments):

@@ -82,7 +82,7 @@ CHANGES = [
 
 
 def assert_as_if_new(state, ranks, memo):
-    walked, quick = (walking.flatten(state, ranks, True, each) for each in (None, memo))
+    walked, quick = (walking.flatten(state, ranks, each) for each in (None, memo))
     assert (decoded(quick), quick.leaves) == (decoded(walked), walked.leaves)
     assert [t.data_ptr() for t in quick.tensors] == [t.data_ptr() for t in walked.tensors]
 
@@ -103,11 +103,11 @@ def test_no_change_goes_unseen(changes):
 
 def test_an_unchanged_structure_is_not_walked_again(monkeypatch):
     run, ranks, memo, added = Run(), Ranks(), Memo(), []
-    walking.flatten(run.state(), ranks, False, memo)
+    walking.flatten(run.state(), ranks, memo)
     run.step()
     add = walking.Leaves.add_plain
     monkeypatch.setattr(walking.Leaves, "add_plain", lambda *args: added.append(1) or add(*args))
-    assert len(walking.flatten(run.state(), ranks, False, memo).leaves) == 11 * COUNT + 1
+    assert len(walking.flatten(run.state(), ranks, memo).leaves) == 11 * COUNT + 1
     assert len(added) == 1
 
 

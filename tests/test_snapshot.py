@@ -1,6 +1,8 @@
 """A checkpoint holds the state as it was at the call, whatever happens next."""
 
+import json
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +11,10 @@ import torch
 from torch import nn
 
 from ckptd_client import Client, checkpoints, load, read
-from ckptd_client.staging import cpu
+from ckptd_client.link.link import Link
 from ckptd_client.staging.snapshot import Snapshot
 from support.states import assert_same, frozen, train, training_state
-from support.worlds import run_script
+from support.worlds import run_ranks, run_script
 
 
 class Counter:
@@ -140,25 +142,14 @@ def test_batch_norm_is_exact_though_staging_is_slow(root, slow_background, overl
         assert_same(frozen(fresh), clone)
 
 
-def test_overlap_copies_at_once_what_changes_without_an_optimizer(root, slow_background):
-    embedding = nn.Embedding(4, 8, max_norm=0.1)
-    average = torch.optim.swa_utils.AveragedModel(nn.Linear(2, 2))
-    state = {"embedding": embedding, "average": average, "other": nn.Linear(2, 2)}
-    expected = frozen(state)
-    with Client(root, overlap=True) as client:
-        client.save_async(1, state)
-        embedding(torch.arange(4))
-        average.update_parameters(nn.Linear(2, 2))
-    assert_same(read(root), expected)
-
-
 @pytest.mark.parametrize("fence", ["fence", "load"])
 def test_an_explicit_fence_or_a_load_waits_for_deferred_copies(root, slow_background, fence):
     model = nn.ParameterList([torch.zeros(10)])
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
     with Client(root, overlap=True) as client:
         first = client.save_async(0, {"model": model}).result()
         model[0].data.fill_(1)
-        client.save_async(1, {"model": model})
+        assert not client.save_async(1, state).staged.done()
         client.fence() if fence == "fence" else load(first, {"model": model})
         model[0].data.fill_(2)
     assert read(root)["model"]["0"].eq(1).all()
@@ -181,18 +172,52 @@ def test_a_save_may_be_made_in_inference_mode_and_the_next_outside(root):
     assert_same(read(root)["model"], state["model"].state_dict())
 
 
-@pytest.mark.parametrize("cores", [2, 64])
-def test_checksums_are_the_same_whoever_computes_them(root, monkeypatch, cores):
-    calls = []
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("cores", [1, 64])
+def test_any_host_hashes_large_tensors_as_it_copies_them(root, monkeypatch, cores, overlap):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
-    hashed = cpu._copy_and_hash
-    monkeypatch.setattr(cpu, "_copy_and_hash", lambda *args: calls.append(args) or hashed(*args))
-    sizes = [5_000_001, 0, 3, 65_536, 700_000]
-    state = {str(n): torch.randn(size) for n, size in enumerate(sizes)}
-    state.update(
-        whole=torch.arange(99, dtype=torch.int32), last=torch.ones(9), odd=torch.ones(7).half()
-    )
+    parts, lend = [], Link.lend
+    monkeypatch.setattr(Link, "lend", lambda *args: parts.append(args[2].sums) or lend(*args))
+    model = nn.ParameterList(torch.randn(size) for size in [5_000_001, 3, 65_536, 700_000])
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    odd = {"big": torch.ones(2_000_000), "none": torch.ones(0), "half": torch.ones(7).half()}
+    with Client(root, overlap=overlap) as client:
+        client.save_async(1, state | {"odd": odd})
+    assert [bool(sums) for sums in parts] == [True, True]
+    assert_same(read(root, items=["model", "odd"]), frozen({"model": model, "odd": odd}))
+
+
+def _copying_threads(rank, root):
+    os.sched_getaffinity = lambda _: set(range(8))
+    threads, copy = set(), torch._foreach_copy_
+    all_began = threading.Barrier(4, timeout=30)
+
+    def watched(*args):
+        threads.add(threading.get_ident())
+        all_began.wait()
+        copy(*args)
+
+    torch._foreach_copy_ = watched
+    strided = torch.full((4096, 8192), float(rank))[:, ::2]
     with Client(root) as client:
-        client.save_async(1, state)
-    assert len(calls) == (cores == 2)
-    assert_same(read(root), state)
+        client.save_async(1, {"strided": strided})
+    assert read(root, rank=rank)["strided"].eq(rank).all()
+    return len(threads)
+
+
+def test_ranks_copy_on_their_share_of_the_cores_though_torch_has_one_thread(root):
+    assert run_ranks(2, _copying_threads, root) == [4, 4]
+
+
+def test_small_tensors_do_not_push_large_ones_off_vector_alignment(root):
+    state = training_state()
+    state["model"] = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 3))
+    state["optimizer"] = torch.optim.AdamW(state["model"].parameters())
+    del state["scheduler"]
+    train(state)
+    with Client(root) as client:
+        [file] = client.save_async(1, state).result().path.glob("optimizer/*")
+    data = file.read_bytes()
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    spans = [entry["data_offsets"] for entry in header.values() if "data_offsets" in entry]
+    assert [start % 128 for start, end in spans if (end - start) % 128 == 0] == [0] * 6

@@ -11,9 +11,11 @@ from ckptd.catalog.source import Blocks, Located, runs
 from ckptd.errors import CorruptError
 from ckptd.format.image import ALIGNMENT
 from ckptd.format.index import Piece, Shard
+from ckptd.host import cores
 from ckptd.storage import Storage, open_storage
 
 _RUN_BYTES = 8 << 20
+_MOST_THREADS = 16
 
 
 def verify(entry: Entry, progress: Callable[[int, int], None]) -> list[str]:
@@ -35,7 +37,7 @@ def verify(entry: Entry, progress: Callable[[int, int], None]) -> list[str]:
         except CorruptError as error:
             faults.append(str(error))
     done, total = 0, sum(shard.size for shard in shards)
-    with ThreadPoolExecutor(storage.read_threads) as threads:
+    with ThreadPoolExecutor(max(storage.read_threads, min(cores(), _MOST_THREADS))) as threads:
         checks = threads.map(partial(_shard_fault, reader, storage), shards)
         for shard, fault in zip(shards, checks, strict=True):
             faults += [fault] if fault else []

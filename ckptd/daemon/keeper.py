@@ -57,8 +57,8 @@ class Keeper:
             if (origin.root, origin.id) == (root, save_id):
                 yield from ((protocol.Kept(origin.rank, path), fd) for path, fd in fds.items())
 
-    def nbytes(self, root: Place | None = None) -> int:
-        return sum(share.nbytes for share in self._shares if root in (None, share.origin.root))
+    def nbytes(self) -> int:
+        return sum(share.nbytes for share in self._shares)
 
     def describe(self) -> list[tuple[str, str, int, int]]:
         return sorted(

@@ -45,7 +45,7 @@ async def serve(channel: Channel, node: Node) -> None:
             case _:
                 storage = await _admit(opening, node)
                 channel.end_with_process(opening.pid)
-                channel.send(protocol.Welcome(node.keeper.nbytes(storage.root)))
+                channel.send(protocol.Welcome())
                 await Session(channel, node, opening, storage).run(limits)
     except EOFError:
         pass

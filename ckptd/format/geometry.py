@@ -25,6 +25,10 @@ class Box(NamedTuple):
     def volume(self) -> int:
         return prod(self.size)
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + length) for at, length in zip(*self, strict=True))
+
     def fits_in(self, shape: Shape) -> bool:
         return len(self.offset) == len(self.size) == len(shape) and all(
             0 <= start <= start + length <= limit

@@ -1,5 +1,6 @@
 """The header that makes a run of pieces a safetensors file."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from ckptd.format.index import Piece
 
 # Direct I/O wants addresses, offsets and lengths in multiples of this.
 ALIGNMENT = 4096
+_VECTOR_BYTES = 128
 METADATA = "__metadata__"
 SHARDING = "DCP_SHARDING_INFO"
 
@@ -19,11 +21,16 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
+def alignment_of(nbytes: int) -> int:
+    """The largest power of two that divides a length, up to what vectorised copies gain from."""
+    return math.gcd(nbytes, _VECTOR_BYTES)
+
+
 def lay_out(pieces: Sequence[Piece], names: Sequence[str], *, sharded: bool = True) -> bytes:
     """Set each piece's `start`, and return the header that goes before them.
 
-    Pieces must come widest dtype first, which aligns them all without the holes that
-    safetensors forbids.
+    Safetensors forbids holes, so the order of the pieces must align them: widest dtype first, or
+    by `alignment_of` their lengths.
     """
     entries: dict[str, Any] = {}
     offsets = {}

@@ -4,7 +4,6 @@ import _thread
 import math
 import operator
 import os
-import platform
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import closing, contextmanager, suppress
@@ -12,7 +11,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from ckptd import host, protocol
+from ckptd import protocol
 from ckptd.catalog.runs import Run, claim_run
 from ckptd.catalog.watch import DEFAULT_TIMEOUT
 from ckptd.errors import CheckpointError, SaveError
@@ -20,6 +19,7 @@ from ckptd.format.names import is_name
 from ckptd.format.retention import Best, Policy
 from ckptd.storage import Place, Url, open_storage
 from ckptd.storage.settings import from_environment
+from ckptd_client.devices import Devices
 from ckptd_client.link.link import Link
 from ckptd_client.link.recall import recall
 from ckptd_client.loading.inheritance import Inheritance
@@ -32,10 +32,8 @@ from ckptd_client.ranks import Group, Ranks, is_in_world
 from ckptd_client.saving.request import Call
 from ckptd_client.saving.save import Save
 from ckptd_client.saving.saver import Saver
-from ckptd_client.staging.pool import Pool
+from ckptd_client.staging.pool import SMALLEST_BUDGET, Pool
 from ckptd_client.staging.stager import Stager
-
-_SMALLEST_HOST_BYTES = 1 << 20
 
 
 class Client:
@@ -49,14 +47,15 @@ class Client:
             are among the last, or the best, or their step is a multiple. With none of these,
             nothing is ever deleted.
         overlap: A promise that between a save and the next `optimizer.step()`, nothing changes
-            parameters or optimizer state. Their copy then runs behind forward and backward.
+            parameters or optimizer state. Those that find no room on the GPU are then copied
+            behind forward and backward.
         distributed: If False, this process saves and loads alone.
         socket: Where the daemon listens. By default `$CKPTD_SOCKET`, else this user's standing
             daemon, else a private one that is started as needed.
         timeout: Seconds without progress after which a save fails.
-        max_host_bytes: Shared memory for this rank's snapshots. By default, half of what is
-            available, divided among the node's ranks.
-        max_device_bytes: GPU memory to borrow during a save. By default, what training leaves free.
+        max_host_bytes: Shared memory for this rank's snapshots. By default, a share of what is
+            available when it is allocated.
+        max_device_bytes: GPU memory to borrow during a save. By default, what training never needs.
     """
 
     def __init__(
@@ -76,8 +75,8 @@ class Client:
     ) -> None:
         if not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout}.")
-        if max_host_bytes is not None and max_host_bytes < _SMALLEST_HOST_BYTES:
-            raise ValueError(f"max_host_bytes must be at least {_SMALLEST_HOST_BYTES}.")
+        if max_host_bytes is not None and max_host_bytes < SMALLEST_BUDGET:
+            raise ValueError(f"max_host_bytes must be at least {SMALLEST_BUDGET}.")
         if operator.index(max_device_bytes or 0) < 0:
             raise ValueError("max_device_bytes must not be negative.")
         if distributed and not is_in_world() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -93,25 +92,18 @@ class Client:
         os.umask(umask)
         self._storage = open_storage(root, umask)
         run = self._run = ranks.first(lambda: claim_run(self._storage))
+        address, cpus = socket or os.environ.get("CKPTD_SOCKET"), ranks.node.cpus
         links: list[Link] = []
-
-        def connect() -> str:
-            address = socket or os.environ.get("CKPTD_SOCKET")
-            links.append(Link(address, self._hello(run, umask)))
-            return platform.node()
-
         try:
-            neighbours = ranks.each(connect).count(platform.node())
+            ranks.each(lambda: links.append(Link(address, self._hello(run, umask), cpus)))
         except BaseException:
             for link in links:
                 link.close()
             raise
         self._link = links[0]
-        available = host.available_bytes(host.membership()) + self._link.welcome.kept_bytes
-        budget = max_host_bytes or max(available // 2 // neighbours, _SMALLEST_HOST_BYTES)
-        self._stager = self._open_stager(int(budget), max_device_bytes, overlap)
+        self._stager = self._open_stager(max_host_bytes, max_device_bytes, overlap)
         self._stager.pool.on_drop.append(self._link.forget)
-        self._saver = Saver(self.root, ranks, self._link, self._stager, overlap)
+        self._saver = Saver(self.root, ranks, self._link, self._stager)
         self._unclosed = weakref.finalize(
             self, _release_later, self._pid, self._saver, self._link, self._stager
         )
@@ -235,8 +227,12 @@ class Client:
             self._release()
             self._saver.join()
 
-    def _open_stager(self, budget: int, max_device_bytes: int | None, overlap: bool) -> Stager:
-        return Stager(self.ranks.rank, Pool(budget), max_device_bytes, overlap)
+    def _open_stager(
+        self, max_host_bytes: int | None, max_device_bytes: int | None, overlap: bool
+    ) -> Stager:
+        devices = Devices(self.ranks.node.cores, self._timeout)
+        pool = Pool(devices, max_host_bytes and int(max_host_bytes), self.ranks.node.ranks)
+        return Stager(self.ranks.rank, devices, pool, max_device_bytes, overlap)
 
     def _hello(self, run: Run, umask: int) -> protocol.Hello:
         return protocol.Hello(
@@ -260,7 +256,7 @@ class Client:
         self._saver.join()
         self.ranks.each(self._link.settle)
         with closing(Inheritance(partial(recall, self._link.address, self.root))) as inheritance:
-            yield Options(self.ranks, strict, rename, inheritance)
+            yield Options(self.ranks, strict, rename, inheritance, self._timeout)
             self._stager.pool.inherit(inheritance.claim(self.ranks))
 
     def _check_open(self) -> None:

@@ -1,12 +1,16 @@
 """The ranks that save and load together. Only set-up and loads talk across them; saves never do."""
 
+import os
+import platform
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from ckptd.errors import CheckpointError
 from ckptd.format.checksums import digest
+from ckptd.host import share_of_cores
 
 T = TypeVar("T")
 Group = dist.ProcessGroup | None
@@ -18,6 +22,15 @@ class Replicas(NamedTuple):
     name: str
     place: int
     members: int
+
+
+class Node(NamedTuple):
+    """The machine that this rank shares with others."""
+
+    ranks: int
+    # Every CPU that any of them may run on, and this rank's share of the cores.
+    cpus: set[int]
+    cores: int
 
 
 class Ranks:
@@ -32,6 +45,13 @@ class Ranks:
         self._replicas: dict[tuple[int, ...], Replicas | None] = {}
         self.rank = self._members.index(self._me)
         self.size = len(self._members)
+
+    @cached_property
+    def node(self) -> Node:
+        """The first use of this is a collective."""
+        found = self.each(lambda: (platform.node(), os.sched_getaffinity(0)))
+        affinities = [cpus for host, cpus in found if host == found[self.rank][0]]
+        return Node(len(affinities), set().union(*affinities), share_of_cores(affinities))
 
     def replicas(self, world_ranks: Iterable[int] | None = None) -> Replicas | None:
         """Those of `world_ranks` (by default, all) that take part. None if this rank is alone."""

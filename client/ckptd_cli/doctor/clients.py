@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from ckptd.host import snapshot_budget
 from ckptd_cli.doctor.root import WorkFolder
-from ckptd_cli.doctor.system import host_budget
 from ckptd_cli.doctor.watchdog import Watchdog
 from ckptd_cli.doctor.world import World
 from ckptd_client import CheckpointError, Client, Save
@@ -73,7 +73,7 @@ class Clients:
         """Return the size asked for, or less if host memory, device memory or the disk is short."""
         ranks_on_node = len(self.world.neighbours)
         limits = [self.size or _DEFAULT_BYTES[device.type]]
-        limits.append(host_budget(ranks_on_node) // _MEMORY_DIVISOR)
+        limits.append(snapshot_budget(ranks_on_node) // _MEMORY_DIVISOR)
         if (free := self.folder.free_bytes()) is not None:
             limits.append(free // self.world.size // _DISK_DIVISOR)
         if device.type == "cuda":

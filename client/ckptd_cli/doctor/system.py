@@ -68,11 +68,6 @@ def check_limits() -> Iterator[Finding]:
         )
 
 
-def host_budget(ranks_on_node: int) -> int:
-    """Return the shared memory that each rank's snapshots may take by default."""
-    return host.available_bytes(host.membership()) // (ranks_on_node + 1)
-
-
 def check_resources(affinities: Sequence[Set[int]]) -> Iterator[Finding]:
     """`affinities` are those of all the ranks on this node."""
     yield ok(
@@ -81,7 +76,7 @@ def check_resources(affinities: Sequence[Set[int]]) -> Iterator[Finding]:
         available_bytes=host.available_bytes(host.membership()),
         ranks=len(affinities),
         cores=host.share_of_cores(affinities),
-        budget_bytes=host_budget(len(affinities)),
+        budget_bytes=host.snapshot_budget(len(affinities)),
     )
 
 

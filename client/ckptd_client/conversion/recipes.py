@@ -15,7 +15,7 @@ from ckptd.errors import CheckpointError, CorruptError
 from ckptd.format.geometry import Box
 from ckptd.format.names import dotted
 from ckptd_client.formats.standins import origin_of, stand_in
-from ckptd_client.loading.fill import Fill, fills_for, plan_runs
+from ckptd_client.loading.fill import Fill, fills_for, own_devices, plan_runs
 from ckptd_client.state.codecs import TORCH_DTYPES
 from ckptd_client.state.tensors import view_of
 
@@ -50,6 +50,7 @@ class Maker(threading.local):
     """Each thread that uses it keeps memory of its own from one call to the next."""
 
     def __init__(self) -> None:
+        self._devices = own_devices()
         self._buffer = memoryview(b"")
         self._sums = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -75,10 +76,10 @@ class Maker(threading.local):
 
     def _read(self, source: Source, fills: list[Fill]) -> None:
         for run in plan_runs(fills, has_neighbours=False):
-            if not run.from_memory(source):
+            if not run.from_memory(source, self._devices):
                 if len(self._buffer) < run.buffer_bytes:
                     self._buffer = pages(2 * run.buffer_bytes)
-                run.from_storage(source, self._buffer)
+                run.from_storage(source, self._devices, self._buffer)
 
     def _zeroed_sums(self, blends: list[Portion]) -> list[torch.Tensor]:
         dtypes = [_wider(blend.tensor) for blend in blends]

@@ -1,6 +1,5 @@
 """Turning the plan of a file into its bytes. Threads fill windows ahead of whoever writes them."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,13 +9,14 @@ import torch
 
 from ckptd.format.geometry import Box, stretch
 from ckptd.format.image import aligned
+from ckptd.host import cores
 from ckptd_client.conversion.recipes import Maker, Portion, pages
 
 # Bytes done, and of how many.
 Progress = Callable[[int, int], None]
 
 _WINDOW_BYTES = 8 << 20
-_THREADS = min(max(len(os.sched_getaffinity(0)), 4), 8)
+_THREADS = min(max(cores(), 4), 8)
 
 
 class Values(NamedTuple):

@@ -31,7 +31,7 @@ def origin_of(tensor: torch.Tensor) -> Any:
 
 def flatten_alone(state: Mapping[str, Any]) -> Flat:
     """As a lone rank would for a save, whatever world this process is in."""
-    return flatten(state, Ranks(distributed=False), overlap=False)
+    return flatten(state, Ranks(distributed=False))
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor, Key], Any], key: Key = ()) -> Any:

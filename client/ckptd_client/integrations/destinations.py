@@ -43,8 +43,8 @@ class _Sibling(Client):
         self.names: set[str] = set()
         super().__init__(root, **options)
 
-    def _open_stager(self, budget: int, max_device_bytes: int | None, overlap: bool) -> Stager:
-        self.stager = self.stager or super()._open_stager(budget, max_device_bytes, overlap)
+    def _open_stager(self, *options: Any) -> Stager:
+        self.stager = self.stager or super()._open_stager(*options)
         return self.stager
 
     def save(self, call: Call) -> Save:
@@ -173,6 +173,7 @@ class Destinations:
             client = _Sibling(path.parent, stager, **self._options)
             assert client.stager
             client.stager.arrangement = self._arrangement
+            client.stager.takes_state_dicts = True
             _live.add(self)
         self._clients[path.parent] = client
         client.names.add(path.name)

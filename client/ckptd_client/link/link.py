@@ -63,7 +63,7 @@ class Link:
         self._thread = threading.Thread(target=self._run, name="ckptd-link", daemon=True)
         _open.add(self)
         try:
-            self.welcome = self._ask(None, protocol.Welcome, _FIRST_CONNECT_SECONDS)
+            self._ask(None, protocol.Welcome, _FIRST_CONNECT_SECONDS)
         except BaseException:
             self.close()
             raise

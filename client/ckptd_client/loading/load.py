@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from ckptd.catalog.listing import find
 from ckptd.catalog.reader import Reader
+from ckptd.catalog.watch import DEFAULT_TIMEOUT
 from ckptd.errors import MismatchError
 from ckptd.format.names import dotted
 from ckptd.storage import Storage
+from ckptd_client.devices import Devices
 from ckptd_client.formats.foreign import STATE_DICTS, Foreign
 from ckptd_client.formats.recognition import Found, find_all, open_found
 from ckptd_client.loading import strictness
@@ -37,6 +39,8 @@ class Options(NamedTuple):
     strict: Strict
     rename: Rename
     inheritance: Inheritance | None = None
+    # For waits on a device.
+    timeout: float = DEFAULT_TIMEOUT
 
 
 def load(
@@ -99,7 +103,8 @@ class _Attempt:
     def __init__(self, entry: Found, state: State, options: Options) -> None:
         self._entry = entry
         self._state = state
-        self._ranks, _, self._rename, self._inheritance = options
+        self._ranks, _, self._rename, self._inheritance, timeout = options
+        self._devices = Devices(self._ranks.node.cores, timeout)
 
     def match(self) -> tuple[list[Finding], int, list[str]]:
         reader = open_found(self._entry, quietly=self._ranks.rank > 0)
@@ -121,7 +126,7 @@ class _Attempt:
         reader = self._targets.reader
         if self._inheritance and isinstance(reader, Reader):
             reader.images = self._inheritance.images(reader.manifest.id)
-        from_memory = run_fills(reader, self._targets.fills, self._ranks.size > 1)
+        from_memory = run_fills(reader, self._targets.fills, self._ranks.size > 1, self._devices)
         return from_memory if self._inheritance else 0
 
     def finish(self) -> None:

@@ -11,6 +11,7 @@ from ckptd.format import tree
 from ckptd.format.geometry import Box
 from ckptd.format.names import Key, dotted
 from ckptd.format.tree import Node
+from ckptd_client.devices.cuda import gpu_or_cpu
 from ckptd_client.formats.foreign import Foreign
 from ckptd_client.loading.fill import Fill, fills_for, run_fills
 from ckptd_client.loading.report import Finding, Kind, MisfitError
@@ -223,7 +224,7 @@ def new_tensor(stored: Stored, device: torch.device | str) -> torch.Tensor:
 
 def device_of(node: Node) -> str:
     """Where a tensor was when it was saved, if that can be had here."""
-    return "cuda" if node[1:] == ["cuda"] and torch.cuda.is_available() else "cpu"
+    return gpu_or_cpu() if node[1:] else "cpu"
 
 
 def _tensors_in(value: Any, key: Key) -> dict[Key, Any]:

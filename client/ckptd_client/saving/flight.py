@@ -49,6 +49,8 @@ class Flight:
         self.committed: futures.Future[bool] = futures.Future()
         self._route = route
         self._signals = signals
+        # Why this rank gave up. It says more than a timeout that the daemon may report first.
+        self._own_reason = ""
 
     def hand_over(self, staged: Staged, release: Callable[[], None]) -> None:
         part, buffer = staged.part, staged.slot.buffer
@@ -57,14 +59,18 @@ class Flight:
         )
         self._route.link.lend(self.handover, message, buffer.fd, release)
 
-    def check(self) -> None:
+    def allow_interrupt(self) -> None:
         self._signals.allow_interrupt()
+
+    def check(self) -> None:
+        self.allow_interrupt()
         if self.handover.result:
             raise EndedError
 
     def abandon(self, error: BaseException) -> None:
         cause = str(error).rstrip(".") if isinstance(error, CheckpointError) else repr(error)
         reason = encodable(f"rank {self._route.rank} could not stage it: {cause}")
+        self._own_reason = "" if isinstance(error, EndedError) else reason
         self._route.link.conclude(self.handover, protocol.Abandon(self.handover.counter, reason))
 
     def take_off(self, seal: protocol.Seal, nbytes: int, previous: Save | None) -> None:
@@ -88,6 +94,7 @@ class Flight:
         try:
             self._route.stager.finish()
             self._route.link.conclude(self.handover, seal)
+            self._route.stager.report_stall()
         except Exception as error:
             self.abandon(error)
         (self.handover.sent if self.handover.last is seal else self.handover.ended).wait()
@@ -124,4 +131,6 @@ class Flight:
         )
 
     def _failure(self, failed: protocol.Failed) -> SaveError:
-        return SaveError(f"The save of step {self.save.step} failed: {failed.reason}.")
+        return SaveError(
+            f"The save of step {self.save.step} failed: {self._own_reason or failed.reason}."
+        )

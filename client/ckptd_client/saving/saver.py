@@ -44,21 +44,21 @@ class _Rehearsal(NamedTuple):
     def hand_over(self, staged: Staged, release: Callable[[], None]) -> None:
         release()
 
-    def check(self) -> None:
+    def allow_interrupt(self) -> None:
         self.signals.allow_interrupt()
+
+    def check(self) -> None:
+        self.allow_interrupt()
         if self.link.is_stuck():
             raise SaveError("The daemon has stopped responding, and still holds the buffers.")
 
 
 class Saver:
-    def __init__(
-        self, root: Place, ranks: Ranks, link: Link, stager: Stager, overlap: bool
-    ) -> None:
+    def __init__(self, root: Place, ranks: Ranks, link: Link, stager: Stager) -> None:
         self._route = Route(root, ranks.rank, link, stager, warned=set())
         self._ranks = ranks
         self._link = link
         self._stager = stager
-        self._overlap = overlap
         self._memo = Memo()
         self._flights: list[Flight] = []
         self._last_committed: list[futures.Future[bool]] = []
@@ -69,7 +69,7 @@ class Saver:
     def prepare(self, state: Mapping[str, Any]) -> None:
         self.join()  # Or their buffers would be allocated a second time.
         with self._turn() as signals:
-            flat = flatten(state, self._ranks, self._overlap, self._memo)
+            flat = flatten(state, self._ranks, self._memo)
             if self._ranks.rank == 0:
                 companions(state)
             self._stager.begin(self._stager.plan(flat), flat, _Rehearsal(self._link, signals))
@@ -86,7 +86,7 @@ class Saver:
             try:
                 request, export_to = make_request(call), export_destination(call)
                 flight.name, attachments = request.name, make_attachments(call.files)
-                flat = flatten(call.state, self._ranks, self._overlap, self._memo)
+                flat = flatten(call.state, self._ranks, self._memo)
                 if self._ranks.rank == 0:
                     attachments = companions(call.state) | attachments
                 else:

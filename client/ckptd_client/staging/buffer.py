@@ -13,9 +13,8 @@ from weakref import WeakSet
 import torch
 
 from ckptd import linux
-from ckptd.host import cpus_near
 from ckptd.threads import map_in_threads
-from ckptd_client.staging.cuda import Gpu
+from ckptd_client.devices import Device
 
 # Python's mmap keeps a second descriptor, holds the GIL in madvise, and unmaps in forked children.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -44,7 +43,7 @@ class Buffer:
         """Map a memfd, and take over its descriptor."""
         self.id = next(_ids)
         self.fd = fd
-        self.gpu: Gpu | None = None
+        self.device: Device | None = None
         with ExitStack() as undo:
             undo.callback(os.close, fd)
             self.capacity = os.fstat(fd).st_size
@@ -67,42 +66,46 @@ class Buffer:
             return True
         return False
 
-    def made_ready(self, gpu: Gpu | None, huge_pages: bool) -> "Buffer":
+    def made_ready(self, device: Device, threads: int) -> "Buffer":
         """Prefault and pin, which may destroy the contents. A failure closes the buffer."""
         with ExitStack() as undo:
             undo.callback(self.close)
+            self.device = device
+            self._undo.callback(device.unpin, self._address)
             # Before pinning, which would fault the pages on one thread, under a host-wide lock.
-            cpus = cpus_near(gpu.sysfs()) if gpu else os.sched_getaffinity(0)
-            _prefault(self._address, self.capacity, cpus, huge_pages)
-            if gpu and gpu.pin(self._address, self.capacity):
-                self._undo.callback(gpu.unpin, self._address)
+            _prefault(self._address, self.capacity, device.nearby_cpus(), threads)
+            device.pin(self._address, self.capacity)
             undo.pop_all()
-        self.gpu = gpu
         return self
 
     def close(self) -> None:
+        """A device that is stuck may yet write to the buffer, which then stays until it has."""
         _open.discard(self)
-        self._undo.close()
+        if self.device:
+            self.device.clean_up(self._undo.close)
+        else:
+            self._undo.close()
 
 
 def _map(fd: int, nbytes: int, undo: ExitStack) -> int:
     """Map at an address that huge pages can be used at."""
     room = nbytes + _HUGE_PAGE_BYTES
-    start = _libc.mmap(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    if start == -1:
-        raise _os_error(ctypes.get_errno())
+    start = linux.checked(_libc.mmap(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0))
     undo.callback(_libc.munmap, start, room)
-    address: int = start + -start % _HUGE_PAGE_BYTES
+    address = start + -start % _HUGE_PAGE_BYTES
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    if _libc.mmap(address, nbytes, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
-        raise _os_error(ctypes.get_errno())
+    linux.checked(_libc.mmap(address, nbytes, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
     for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
         _libc.madvise(start, room, advice)
     return address
 
 
-def _prefault(address: int, nbytes: int, cpus: set[int], huge_pages: bool) -> None:
-    """Touch every page from `cpus`, which puts it on their NUMA node."""
+def _prefault(address: int, nbytes: int, cpus: set[int], threads: int) -> None:
+    """Touch every page from `cpus`, which puts it on their NUMA node.
+
+    Huge pages make pinning, copying and the daemon's direct writes cheaper.
+    """
+    huge_pages = True
 
     def touch(start: int) -> None:
         nonlocal huge_pages
@@ -110,12 +113,14 @@ def _prefault(address: int, nbytes: int, cpus: set[int], huge_pages: bool) -> No
             os.sched_setaffinity(0, cpus)  # Of this thread alone.
         length = min(_PREFAULT_BYTES, nbytes - start)
         huge_pages = huge_pages and _collapse(address + start, length - length % _HUGE_PAGE_BYTES)
-        if _libc.madvise(address + start, length, _MADV_POPULATE_WRITE):
-            if ctypes.get_errno() != errno.EINVAL:
-                raise _os_error(ctypes.get_errno())
+        try:
+            linux.checked(_libc.madvise(address + start, length, _MADV_POPULATE_WRITE))
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
             ctypes.memset(address + start, 0, length)  # Before Linux 5.14, and on gVisor.
 
-    map_in_threads(touch, range(0, nbytes, _PREFAULT_BYTES), min(_PREFAULT_THREADS, len(cpus)))
+    map_in_threads(touch, range(0, nbytes, _PREFAULT_BYTES), min(_PREFAULT_THREADS, threads))
 
 
 def _collapse(address: int, nbytes: int) -> bool:
@@ -125,10 +130,6 @@ def _collapse(address: int, nbytes: int) -> bool:
         ctypes.memset(address + at, 0, 1)  # Only a range with a page in it is collapsed.
     failed = _libc.madvise(address, nbytes, _MADV_COLLAPSE)
     return not failed and time.monotonic() - start < _SLOW_COLLAPSE_SECONDS
-
-
-def _os_error(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
 
 
 def _close_in_child() -> None:

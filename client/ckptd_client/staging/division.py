@@ -28,7 +28,7 @@ class Work(NamedTuple):
 def divide(leaves: list[Leaf], may_cut: bool) -> Work:
     work = Work([], [], {})
     groups: defaultdict[Replicas, list[int]] = defaultdict(list)
-    for number, (_, _, size, _, holding, _, _) in enumerate(leaves):
+    for number, (_, _, size, _, holding, _) in enumerate(leaves):
         if holding.replicas:
             groups[holding.replicas].append(number)
         else:

@@ -3,7 +3,7 @@ for as long as the state keeps its structure.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -15,9 +15,11 @@ from ckptd.errors import SaveError
 from ckptd.format.checksums import BLOCK_BYTES
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.geometry import Box, row_major_strides, split
-from ckptd.format.image import METADATA, lay_out
+from ckptd.format.image import METADATA, alignment_of, lay_out
 from ckptd.format.index import Division, Piece, Shard
 from ckptd.format.names import BARE, Key, dotted, item_folder, shard_path
+from ckptd_client.devices.base import is_dense
+from ckptd_client.devices.host_copy import is_copied_serially
 from ckptd_client.staging.division import divide
 from ckptd_client.state.codecs import dtype_name
 from ckptd_client.state.flatten import Flat
@@ -34,9 +36,8 @@ _MAX_PIECES = 50_000
 # These bound the descriptors that a state of very many items or boxes needs.
 _MAX_FOLDERS = 32
 _MAX_LANES = 8
-# Copying a tensor costs as much as this many more bytes, and starting a thread pays from this many.
-_CALL_BYTES, _THREAD_BYTES = 8 << 10, 8 << 20
-_TORCH_GRAIN = 32768
+
+_ByLeaf = Sequence[torch.Tensor] | Mapping[int, torch.Tensor]
 
 
 class _Segment(NamedTuple):
@@ -62,18 +63,15 @@ class _Lane(NamedTuple):
 class Batch:
     """Pieces that one fused copy can move."""
 
-    def __init__(self, dtype: torch.dtype, segments: list[_Segment], is_serial: bool) -> None:
-        work = sum(segment.piece.nbytes + _CALL_BYTES for segment in segments)
-        # How many it pays to share it among, on the CPU.
-        self.threads = 1 + is_serial * (work // _THREAD_BYTES)
+    def __init__(self, dtype: torch.dtype, segments: list[_Segment]) -> None:
         self._carrier = carrier(dtype)
         self._reinterpret = self._carrier != dtype
-        self._leaves = [segment.leaf for segment in segments]
+        self.leaves = [segment.leaf for segment in segments]
         self._cuts = [(n, segment.cut) for n, segment in enumerate(segments) if segment.cut]
         self._pieces = [segment.piece for segment in segments]
 
-    def sources(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        found = [tensors[leaf] for leaf in self._leaves]
+    def sources(self, tensors: _ByLeaf) -> list[torch.Tensor]:
+        found = [tensors[leaf] for leaf in self.leaves]
         for position, cut in self._cuts:
             found[position] = view_of(found[position], cut)
         return [tensor.view(self._carrier) for tensor in found] if self._reinterpret else found
@@ -107,9 +105,15 @@ class Part:
         """Where each batch goes, in bytes that are laid out as this part's file."""
         return [batch.views(image) for batch in self.batches]
 
+    def sources(self, tensors: _ByLeaf) -> list[list[torch.Tensor]]:
+        """What each batch is copied from."""
+        return [batch.sources(tensors) for batch in self.batches]
+
 
 class Plan(NamedTuple):
     leaves: list[Leaf]
+    # The numbers of the leaves that may be read after the call.
+    deferred: frozenset[int]
     parts: list[Part]
     divisions: dict[str, Division]
 
@@ -123,22 +127,31 @@ class Arrangement(NamedTuple):
     single_file: tuple[str, str] | None = None
 
 
-def make_plan(flat: Flat, rank: int, max_host_bytes: int, arrangement: Arrangement) -> Plan:
+def make_plan(
+    flat: Flat,
+    rank: int,
+    max_host_bytes: int,
+    arrangement: Arrangement,
+    deferred: frozenset[int] = frozenset(),
+) -> Plan:
     work = divide(flat.leaves, may_cut=not arrangement.whole_tensors)
     limit = max_host_bytes // 2
     limit = limit if arrangement.whole_tensors else min(limit, _PART_LIMIT_BYTES)
+    item, its_path = arrangement.single_file or ("", "")
     naming = _Naming()
     occurrences: Counter[Key] = Counter()
     lanes: defaultdict[_Lane, list[_Segment]] = defaultdict(list)
     for number, box in work.writes:
-        key, dtype, _, device, _, deferred, frozen = flat.leaves[number]
+        key, dtype, _, device, _, frozen = flat.leaves[number]
         folder, name = naming.place(key)
         for cut in split(box, limit // dtype.itemsize):
             occurrence = occurrences[key]
             occurrences[key] += 1
-            lane = _Lane(folder, device, deferred, occurrence % _MAX_LANES, frozen)
             unique = name if occurrence < _MAX_LANES else naming.unused(folder, name)
-            lanes[lane].append(_segment(flat.leaves, number, cut, unique))
+            segment = _segment(flat.leaves, number, cut, unique)
+            may_wait = number in deferred and folder != item
+            may_wait = may_wait and is_dense(_source(segment, flat.tensors))
+            lanes[_Lane(folder, device, may_wait, occurrence % _MAX_LANES, frozen)].append(segment)
     for number, box in work.samples:
         lane = _Lane(None, flat.leaves[number][3], False, 0)
         lanes[lane].append(_segment(flat.leaves, number, box, str(number)))
@@ -147,7 +160,6 @@ def make_plan(flat: Flat, rank: int, max_host_bytes: int, arrangement: Arrangeme
     target = min(max(total // _PARTS_WANTED, _SMALL_PART_BYTES), _LARGE_PART_BYTES, limit)
     numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
     parts: list[Part] = []
-    item, its_path = arrangement.single_file or ("", "")
     for lane, segments in lanes.items():
         is_single = item and [other for other in lanes if other.folder == item] == [lane]
         groups = list(_fill(segments, limit if is_single else target))
@@ -155,7 +167,7 @@ def make_plan(flat: Flat, rank: int, max_host_bytes: int, arrangement: Arrangeme
             path = lane.folder and shard_path(lane.folder, rank, next(numbers[lane.folder]))
             path = its_path if is_single and len(groups) == 1 else path
             parts.append(_part(len(parts), path or "", lane, group, flat.tensors))
-    return Plan(flat.leaves, parts, work.divisions)
+    return Plan(flat.leaves, deferred, parts, work.divisions)
 
 
 class _Naming:
@@ -183,7 +195,7 @@ class _Naming:
 
 
 def _segment(leaves: list[Leaf], number: int, box: Box, name: str) -> _Segment:
-    key, dtype, size, _, holding, _, _ = leaves[number]
+    key, dtype, size, _, holding, _ = leaves[number]
     if dtype_name(dtype) not in DTYPES:
         raise SaveError(f"Cannot save {dotted(key)}: {dtype} has no plain form. Convert it first.")
     offset = box.offset
@@ -211,7 +223,7 @@ def _fill(segments: list[_Segment], target: int) -> Iterator[list[_Segment]]:
 def _part(
     number: int, path: str, lane: _Lane, segments: list[_Segment], tensors: list[torch.Tensor]
 ) -> Part:
-    segments.sort(key=lambda segment: -DTYPES[segment.piece.dtype].width)
+    segments.sort(key=lambda segment: -alignment_of(segment.piece.nbytes))
     pieces = [segment.piece for segment in segments]
     names = [segment.name for segment in segments]
     header = lay_out(pieces, names)
@@ -220,15 +232,12 @@ def _part(
     alike: defaultdict[tuple[torch.dtype, bool, bool], list[_Segment]] = defaultdict(list)
     for segment in segments:
         if segment.piece.nbytes:
-            tensor = tensors[segment.leaf]
-            source = view_of(tensor, segment.cut) if segment.cut else tensor
-            alike[tensor.dtype, source.is_contiguous(), _is_serial(source)].append(segment)
+            source = _source(segment, tensors)
+            alike[source.dtype, source.is_contiguous(), is_copied_serially(source)].append(segment)
     shard = msgspec.msgpack.encode(Shard(path, size, len(header), BLOCK_BYTES, pieces))
-    batches = [Batch(dtype, group, is_serial) for (dtype, _, is_serial), group in alike.items()]
+    batches = [Batch(dtype, group) for (dtype, _, _), group in alike.items()]
     return Part(number, path, names, lane.device, lane.deferred, header, size, shard, batches)
 
 
-def _is_serial(tensor: torch.Tensor) -> bool:
-    """Whether torch copies it on one thread, as it does on the CPU if it is small or transposed."""
-    is_transposed = tensor.ndim == 2 and tensor.stride(0) == 1
-    return tensor.is_cpu and (tensor.numel() <= _TORCH_GRAIN or is_transposed)
+def _source(segment: _Segment, tensors: list[torch.Tensor]) -> torch.Tensor:
+    return view_of(tensors[segment.leaf], segment.cut) if segment.cut else tensors[segment.leaf]

@@ -1,44 +1,44 @@
 """One snapshot on its way into shared memory: every copy, and what waits for what.
 
-A part takes one of two routes. It is *captured* into device scratch and drained from there while
-training runs, or it is copied *straight* to the host. Either way, training must not change its
-tensors until they have been read:
+Training must not change a tensor until it has been read. Each part takes one of three routes:
 
-    on a GPU       the compute stream waits, at the call, for the side stream to have read them
-    on the CPU     they are read before the call returns
-    if deferred    both waits move to `fence`
+    route      it is read                          training waits
+    scratch    into device memory, then drained    at the call, for the copy within the device
+    straight   into the host buffer                at the call, for the whole copy
+    deferred   into the host buffer, afterwards    at `fence`, if it has not ended by then
+
+On a GPU, it is the compute stream that waits at the call, and not the caller.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from itertools import islice
+from typing import Protocol
 
-import torch
-
-from ckptd.format.geometry import Box, split
-from ckptd_client.staging import cuda
-from ckptd_client.staging.cpu import Tensors, copy_part
-from ckptd_client.staging.cuda import Gpu
-from ckptd_client.staging.plan import Part
+from ckptd.format.checksums import BLOCK_BYTES, block_sums
+from ckptd_client.devices import Copy, Device, Devices, Tensors
+from ckptd_client.staging.deferred import Deferred
+from ckptd_client.staging.plan import Part, Plan
 from ckptd_client.staging.pool import Pool, Slot
-from ckptd_client.staging.scratch import Scratch
-from ckptd_client.state.tensors import view_of
-
-# The most that a trainer's own copy to the host can find ahead of it: about 0.6 ms of PCIe 5.
-CHUNK_BYTES = 32 << 20
-# Smaller tensors are queued several at a time, to spare each its round trip.
-_SMALL_PER_CHUNK = 128
+from ckptd_client.staging.scratch import Scratch, ScratchCache
 
 
-@dataclass
+@dataclass(eq=False)
 class Staged:
     part: Part
     slot: Slot
-    # If set, the slot is filled only once this event has happened.
-    event: Any = None
-    sums: bytes | None = None
+    copy: Copy
+
+    @property
+    def sums(self) -> bytes | None:
+        """The part's checksums, if they were computed during its copy."""
+        return (
+            self.copy.sums
+            and block_sums(memoryview(self.part.header), BLOCK_BYTES) + self.copy.sums
+        )
 
 
 class Sink(Protocol):
@@ -48,141 +48,176 @@ class Sink(Protocol):
     def check(self) -> None:
         """Raise if the save has failed."""
 
+    def allow_interrupt(self) -> None:
+        """Raise if the user has pressed Ctrl-C."""
+
 
 class Snapshot:
-    def __init__(self, parts: list[Part], tensors: Tensors, pool: Pool, sink: Sink) -> None:
-        self._parts = parts
-        self._gpu_of = {part: cuda.gpu_for(part.device) for part in parts}
-        self.gpus = {gpu for gpu in self._gpu_of.values() if gpu}
-        # Filled in by the stager, and emptied here.
-        self.scratch: dict[Part, Scratch] = {}
+    def __init__(
+        self,
+        plan: Plan,
+        tensors: Tensors,
+        devices: Devices,
+        pool: Pool,
+        scratch: ScratchCache,
+        sink: Sink,
+    ) -> None:
+        self._plan = plan
         self._tensors = tensors
+        self._devices = devices
         self._pool = pool
+        self._idle_scratch = scratch
         self._sink = sink
-        self._filled: list[Staged] = []
-        self._deferred: dict[Part, list[Tensors]] = {}
+        self._parts_on = self._by_device(plan.parts)
+        self._scratch: dict[Part, Scratch] = {}
+        self._deferred: dict[Part, Deferred] = {}
         self._deferred_read = threading.Event()
-        self._captured: dict[Gpu, Any] = {}
+        # Parts that have a buffer, and have not been handed over.
+        self._held: list[Staged] = []
+        # What went straight from a GPU, and for how long compute waited for that.
+        self.straight_bytes, self.straight_seconds = 0, 0.0
 
     @property
     def is_staged(self) -> bool:
-        return not (self._filled or self._deferred or self.scratch)
+        return not (self._held or self._deferred or self._scratch)
 
-    def begin(self) -> None:
+    def begin(self, room_on: Callable[[Device], int]) -> None:
         """On the trainer's thread: all that must happen before training goes on."""
-        for gpu in self.gpus:
-            gpu.follow_compute()
-        self._capture(deferred=False)
-        straight = [part for part in self._parts if part not in self.scratch]
-        # The GPU's first, so that its copies run while the CPU's are made.
-        for part in sorted(straight, key=lambda part: self._gpu_of[part] is None):
-            if part.deferred:
-                self._deferred[part] = self._sources(part)
-            else:
-                self._copy_straight(part)
-                if not self.gpus:
-                    self._hand_over()  # The disk can then work while the rest is copied.
-        for gpu in self.gpus:
-            gpu.hold_compute(gpu.mark())
-        self._capture(deferred=True)
-        self._captured = {gpu: gpu.mark() for gpu in self.gpus}
+        self._devices.await_pinned(
+            self._tensors[leaf]
+            for part in self._plan.parts
+            if part.device.type == "cpu"
+            for batch in part.batches
+            for leaf in batch.leaves
+        )
+        # GPUs first, so that their copies run while the CPU's are made.
+        for device in sorted(self._parts_on, key=lambda device: not device.is_remote):
+            parts = self._parts_on[device]
+            device.follow_compute()
+            if room := room_on(device):
+                self._capture(device, parts, room)
+            if device.can_drain:
+                self._defer(device, [p for p in parts if p.deferred and p not in self._scratch])
+            for part in parts:
+                if part not in self._scratch and part not in self._deferred:
+                    staged = self._hold(part, self._acquire(part), part.sources(self._tensors))
+                    device.start(staged.copy)
+                    self._hand_over(wait=False)  # The disk can then work while the rest is copied.
+            device.hold_compute()
         if not self._deferred:
             self._deferred_read.set()
 
     def finish(self) -> None:
         """On any thread: the rest, until every part has been handed over."""
         self._hand_over()
-        for gpu, event in self._captured.items():
-            gpu.wait(event)  # Asleep, where a blocking copy would spin.
-        for part, sources in self._deferred.items():
-            staged = self._acquire(part)
-            if its_gpu := self._gpu_of[part]:
-                for targets, batch in zip(staged.slot.views, sources, strict=True):
-                    _drain(its_gpu, targets, batch)
-            else:
-                staged.sums = copy_part(part, staged.slot.buffer, staged.slot.views, sources)
-                self._hand_over()
+        try:
+            self._drain(self._deferred)
+        except (OSError, RuntimeError):
+            for deferred in self._deferred.values():
+                deferred.check_tensors()  # Reading freed memory fails, and this says whose it was.
+            raise
         self._deferred_read.set()
-        self._hand_over()
-        for part, scratch in self.scratch.items():
-            data = slice(len(part.header), part.size)
-            target = self._acquire(part).slot.buffer.tensor[data]
-            _drain(scratch.gpu, [target], [scratch.image[data]])
-            scratch.give_back()
-            self._hand_over()
+        self._drain(self._scratch)
 
     def fence(self) -> None:
-        """Keep what the calling thread does next from changing tensors that are yet to be read."""
+        """Block until no tensor is yet to be read."""
         self._deferred_read.wait()
-        for gpu, event in self._captured.items():
-            gpu.hold_compute(event)
 
     def close(self) -> None:
         """Let go of everything, whether or not staging got to its end."""
         try:
-            for gpu in self.gpus:
-                gpu.wait(gpu.mark())
-            for scratch in self.scratch.values():
-                scratch.give_back()
-            for staged in self._filled:
-                self._pool.release(staged.slot)
+            for device in self._parts_on:
+                held = [each for each in self._held if each.part in self._parts_on[device]]
+                scratch = [self._scratch[p] for p in self._parts_on[device] if p in self._scratch]
+                device.clean_up(partial(self._free, device, held, scratch, self._tensors))
         finally:
-            self._filled, self._tensors, self._deferred, self._captured = [], [], {}, {}
+            self._held, self._tensors, self._deferred, self._scratch = [], [], {}, {}
             self._deferred_read.set()
 
-    def _sources(self, part: Part) -> list[Tensors]:
-        return [batch.sources(self._tensors) for batch in part.batches]
+    def _free(self, device: Device, held: list[Staged], scratch: list[Scratch], _: Tensors) -> None:
+        """The tensors are passed to keep them alive until the device has stopped reading them."""
+        for each in scratch:
+            device.give_back(each.storage)
+        for staged in held:
+            self._pool.release(staged.slot)
 
-    def _capture(self, *, deferred: bool) -> None:
-        for part, scratch in self.scratch.items():
-            if part.deferred == deferred:
-                _queue(scratch.gpu, scratch.views or [], self._sources(part))
+    def _capture(self, device: Device, parts: list[Part], room: int) -> None:
+        # Training would have to wait for the parts that cannot be deferred, so they choose first.
+        wanted = {p: self._idle_scratch.take(p) for p in sorted(parts, key=lambda p: p.deferred)}
+        self._scratch |= wanted
+        device.borrow([(scratch.storage, part.size) for part, scratch in wanted.items()], room)
+        for part in parts:
+            if not wanted[part].storage.nbytes():
+                del self._scratch[part]
+                self._idle_scratch.put(part, wanted.pop(part))
+        tensors = self._tensors
+        # A generator, so that the device starts on one part while the next one's views are made.
+        device.capture(
+            batch
+            for part, scratch in wanted.items()
+            for batch in zip(scratch.views(part), part.sources(tensors), strict=True)
+        )
 
-    def _copy_straight(self, part: Part) -> None:
-        staged, sources, gpu = self._acquire(part), self._sources(part), self._gpu_of[part]
-        if gpu:
-            _queue(gpu, staged.slot.views, sources)
-            staged.event = gpu.mark()
+    def _defer(self, device: Device, parts: list[Part]) -> None:
+        found = {part: Deferred(part, self._tensors, self._plan.leaves) for part in parts}
+        if safe := {part: each for part, each in found.items() if each.is_safe}:
+            copies = iter(device.peek([view for each in safe.values() for view in each.samples]))
+            for each in safe.values():
+                each.samples = list(islice(copies, len(each.samples)))
+            self._deferred |= safe
+
+    def _drain(self, parts: Iterable[Part]) -> None:
+        """Copy behind training, at each turn as many parts as there are buffers for."""
+        for device, waiting in self._by_device(parts).items():
+            while waiting:
+                slot: Slot | None = self._acquire(waiting[0])
+                while slot:
+                    self._hold_for_drain(waiting.pop(0), slot)
+                    slot = self._pool.try_acquire(waiting[0]) if waiting else None
+                device.drain([staged.copy for staged in self._held], self._drained)
+
+    def _hold_for_drain(self, part: Part, slot: Slot) -> None:
+        if part in self._deferred:
+            self._hold(part, slot, self._deferred[part].sources)
         else:
-            staged.sums = copy_part(part, staged.slot.buffer, staged.slot.views, sources)
+            data = slice(len(part.header), part.size)
+            staged = self._hold(part, slot, [[self._scratch[part].image[data]]])
+            staged.copy.targets = [[staged.copy.image[data]]]
 
-    def _acquire(self, part: Part) -> Staged:
-        self._sink.check()
-        slot = self._pool.acquire(part, before_waiting=self._hand_over)
-        self._filled.append(Staged(part, slot))
-        return self._filled[-1]
-
-    def _hand_over(self) -> None:
-        self._sink.check()
-        while self._filled:
-            staged = self._filled[0]
-            if staged.event and (gpu := self._gpu_of[staged.part]):
-                gpu.wait(staged.event)
-            del self._filled[0]
-            self._sink.hand_over(staged, partial(self._pool.release, staged.slot))
-
-
-def _queue(gpu: Gpu, views: list[Tensors], sources: list[Tensors]) -> None:
-    for targets, batch in zip(views, sources, strict=True):
-        gpu.copy(targets, batch)
-
-
-def _drain(gpu: Gpu, targets: Tensors, sources: Tensors) -> None:
-    """Copy to the host behind training, leaving gaps for its own copies."""
-    pairs = list(zip(targets, sources, strict=True))
-    small = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK <= CHUNK_BYTES]
-    large = [pair for pair in pairs if pair[0].nbytes * _SMALL_PER_CHUNK > CHUNK_BYTES]
-    for start in range(0, len(small), _SMALL_PER_CHUNK):
-        gpu.copy(*map(list, zip(*small[start : start + _SMALL_PER_CHUNK], strict=True)))
-        gpu.wait(gpu.mark())
-    if large:
-        gpu.copy_in_turn(*(list(_chunks(side)) for side in zip(*large, strict=True)))
-
-
-def _chunks(tensors: tuple[torch.Tensor, ...]) -> Iterator[torch.Tensor]:
-    for tensor in tensors:
-        if tensor.nbytes <= CHUNK_BYTES:
-            yield tensor
+    def _drained(self, copy: Copy) -> None:
+        staged = next(each for each in self._held if each.copy is copy)
+        if (part := staged.part) in self._deferred:
+            self._deferred[part].check_copy(copy)
+            del self._deferred[part]
         else:
-            boxes = split(Box.whole(tensor.shape), CHUNK_BYTES // tensor.itemsize)
-            yield from (view_of(tensor, box) for box in boxes)
+            self._devices[part.device].give_back(self._scratch[part].storage)
+            self._idle_scratch.put(part, self._scratch.pop(part))
+        self._pass_on(staged)
+
+    def _acquire(self, part: Part) -> Slot:
+        self._sink.check()
+        return self._pool.acquire(part, before_waiting=self._hand_over)
+
+    def _hold(self, part: Part, slot: Slot, sources: list[Tensors]) -> Staged:
+        copy = Copy(slot.views, sources, slot.buffer.fd, slot.buffer.tensor[: part.size])
+        self._held.append(Staged(part, slot, copy))
+        return self._held[-1]
+
+    def _hand_over(self, *, wait: bool = True) -> None:
+        """Hand over the straight parts, or without `wait` only those whose copies have ended."""
+        self._sink.check()
+        for staged in [each for each in self._held if wait or not each.copy.pending]:
+            if staged.copy.pending:
+                self.straight_seconds += self._devices[staged.part.device].wait(staged.copy)
+                self.straight_bytes += staged.part.size
+            self._pass_on(staged)
+
+    def _pass_on(self, staged: Staged) -> None:
+        self._held.remove(staged)
+        self._sink.hand_over(staged, partial(self._pool.release, staged.slot))
+
+    def _by_device(self, parts: Iterable[Part]) -> dict[Device, list[Part]]:
+        found: defaultdict[Device, list[Part]] = defaultdict(list)
+        for part in parts:
+            found[self._devices[part.device]].append(part)
+        return dict(found)

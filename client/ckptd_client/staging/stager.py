@@ -1,70 +1,108 @@
 """What staging keeps from one save to the next: plans, scratch and the pool."""
 
+import logging
 from concurrent.futures import Future
-from weakref import WeakKeyDictionary
 
 import torch
 
-from ckptd_client.staging import cuda, steps
-from ckptd_client.staging.cuda import Gpu
-from ckptd_client.staging.plan import Arrangement, Part, Plan, make_plan
+from ckptd.errors import SaveError
+from ckptd_client.devices import Device, Devices, DeviceTimeoutError
+from ckptd_client.staging import steps
+from ckptd_client.staging.ownership import deferrable
+from ckptd_client.staging.plan import Arrangement, Plan, make_plan
 from ckptd_client.staging.pool import Pool
-from ckptd_client.staging.scratch import Headroom, Scratch
+from ckptd_client.staging.scratch import ScratchCache
 from ckptd_client.staging.snapshot import Sink, Snapshot
 from ckptd_client.state.flatten import Flat
 
 # Two, for those who save weights and optimizer in turn.
 _PLANS_KEPT = 2
+_LONG_STALL_SECONDS = 0.05
+
+_log = logging.getLogger("ckptd")
 
 
 class Stager:
     """Stages one snapshot at a time: `begin`, then `finish` if it says that there is more."""
 
-    def __init__(self, rank: int, pool: Pool, max_device_bytes: int | None, overlap: bool) -> None:
+    def __init__(
+        self, rank: int, devices: Devices, pool: Pool, max_device_bytes: int | None, overlap: bool
+    ) -> None:
         self._rank = rank
+        self._devices = devices
         self.pool = pool
         self.arrangement = Arrangement()
+        # Whether an optimizer counts as in the state by its state dict, as frameworks pass it.
+        self.takes_state_dicts = False
         # Resolves when the last snapshot, of whichever Client shares this, has been handed over.
         self.last_staged: Future[None] | None = None
         self._max_device_bytes = max_device_bytes
+        self._overlap = overlap
         self._plans: list[Plan] = []
-        self._scratch: WeakKeyDictionary[Part, Scratch] = WeakKeyDictionary()
-        self._headroom: dict[Gpu, Headroom] = {}
-        self._taken: dict[Gpu, int] = {}
+        self._scratch = ScratchCache()
         self._snapshot: Snapshot | None = None
+        self._straight = 0, 0.0
+        self._was_warm = self._has_reported_stall = False
+        steps.watch_steps()
         if overlap:
             steps.fence_at_steps(self)
-        elif torch.cuda.is_available():
-            steps.watch_steps()
 
     def plan(self, flat: Flat) -> Plan:
-        known = next((plan for plan in self._plans if plan.leaves == flat.leaves), None)
-        plan = known or make_plan(flat, self._rank, self.pool.budget, self.arrangement)
+        candidates = steps.stepped_optimizers() if self.takes_state_dicts else []
+        deferred = deferrable(flat, candidates) if self._overlap else frozenset()
+        plan = next(
+            (p for p in self._plans if (p.leaves, p.deferred) == (flat.leaves, deferred)), None
+        )
+        if plan is None or not self.pool.has_room_for(plan):
+            plan = make_plan(flat, self._rank, self.pool.budget(), self.arrangement, deferred)
         self._plans = [plan, *(other for other in self._plans if other is not plan)][:_PLANS_KEPT]
         self.pool.expect(self._plans)
         return plan
 
     def begin(self, plan: Plan, flat: Flat, sink: Sink) -> bool:
         """Return whether `finish` has anything left to do."""
-        snapshot = self._snapshot = Snapshot(plan.parts, flat.tensors, self.pool, sink)
+        self._devices.while_waiting, self._was_warm = sink.allow_interrupt, steps.is_warm()
+        self._snapshot = Snapshot(plan, flat.tensors, self._devices, self.pool, self._scratch, sink)
         try:
             with torch.inference_mode():
-                self._take_scratch(plan, snapshot)
-                snapshot.begin()
-        except BaseException:
-            self._end(snapshot)
+                self._snapshot.begin(self._room_on)
+        except BaseException as error:
+            self._end()
+            if isinstance(error, DeviceTimeoutError):
+                raise SaveError(f"Cannot take a snapshot: {error}") from None
             raise
-        if snapshot.is_staged:
-            self._end(snapshot)
+        if self._snapshot.is_staged:
+            self._end()
         return self._snapshot is not None
 
     def finish(self) -> None:
-        if snapshot := self._snapshot:
+        if self._snapshot:
             try:
                 with torch.inference_mode():
-                    snapshot.finish()
+                    self._snapshot.finish()
             finally:
-                self._end(snapshot)
+                self._end()
+
+    def report_stall(self) -> None:
+        """Warn, once, if the last snapshot made a GPU wait long for copies to the host."""
+        nbytes, seconds = self._straight
+        if self._has_reported_stall or seconds <= _LONG_STALL_SECONDS:
+            return
+        self._has_reported_stall = True
+        if self._max_device_bytes is not None:
+            cause, remedy = "max_device_bytes is too small for it", "raise max_device_bytes"
+        elif self._was_warm:
+            cause, remedy = "training leaves no room for it", "free that much GPU memory"
+        else:
+            cause = f"none is taken until an optimizer has stepped {steps.WARM_STEPS} times"
+            remedy = "save later, or set max_device_bytes"
+        _log.warning(
+            "Rank %d's GPU waited %.0f ms for a save: %.1f MB went straight to the host with no "
+            "scratch, since %s. To avoid the wait, %s%s.",
+            *(self._rank, seconds * 1000, nbytes / 1e6, cause),
+            "" if self._overlap else "pass overlap=True, or ",
+            remedy,
+        )
 
     def fence(self) -> None:
         if snapshot := self._snapshot:
@@ -74,29 +112,15 @@ class Stager:
         self._plans.clear()
         self.pool.close()
 
-    def _take_scratch(self, plan: Plan, snapshot: Snapshot) -> None:
-        room = {gpu: self._room_on(gpu) for gpu in snapshot.gpus}
-        # Training would have to wait for the parts that are not deferred, so they choose first.
-        for part in sorted(plan.parts, key=lambda part: part.deferred):
-            gpu = cuda.gpu_for(part.device)
-            if gpu and self._taken.get(gpu, 0) + part.size <= room[gpu]:
-                if part not in self._scratch:
-                    self._scratch[part] = Scratch(part, gpu)
-                if self._scratch[part].take(part):
-                    snapshot.scratch[part] = self._scratch[part]
-                    self._taken[gpu] = self._taken.get(gpu, 0) + part.size
-                else:
-                    room[gpu] = 0
-
-    def _room_on(self, gpu: Gpu) -> int:
-        if self._max_device_bytes is not None:
+    def _room_on(self, device: Device) -> int:
+        if self._max_device_bytes is not None and device.is_remote:
             return self._max_device_bytes
-        return self._headroom.setdefault(gpu, Headroom(gpu)).measure()
+        return device.spare_bytes() if self._was_warm else 0
 
-    def _end(self, snapshot: Snapshot) -> None:
+    def _end(self) -> None:
+        assert self._snapshot
+        self._straight = self._snapshot.straight_bytes, self._snapshot.straight_seconds
         try:
-            snapshot.close()
-            for gpu in self._taken.keys() & self._headroom.keys():
-                self._headroom[gpu].discount(self._taken[gpu])
+            self._snapshot.close()
         finally:
-            self._snapshot, self._taken = None, {}
+            self._snapshot, self._devices.while_waiting = None, lambda: None

@@ -1,25 +1,44 @@
-"""The one hook on every optimizer's step. It fences deferred copies, and sees training start."""
+"""The one hook on every optimizer's step. It fences deferred copies, and samples GPU memory."""
 
-from collections import Counter
 from functools import cache
 from typing import Protocol
 from weakref import WeakSet
 
-import torch
 from torch._compile import _disable_dynamo
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from ckptd_client.devices.headroom import sample_gpus
 
 # The first step allocates the optimizer's state, so only the second shows the true peak of
 # memory. One more allows for subclasses, whose steps call the hook twice.
-_WARM_STEPS = 3
+WARM_STEPS = 3
 
 
 class Fenced(Protocol):
     def fence(self) -> None: ...
 
 
+class _Progress:
+    """Counts training steps. One may step many optimizers, even one for each parameter."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.optimizers: WeakSet[Optimizer] = WeakSet()
+        self._in_this_step: set[int] = set()
+
+    def note(self, optimizer: Optimizer) -> None:
+        if optimizer not in self.optimizers:
+            self.optimizers.add(optimizer)
+            sample_gpus({p.device for group in optimizer.param_groups for p in group["params"]})
+        if not self.steps or id(optimizer) in self._in_this_step:
+            self.steps += 1
+            self._in_this_step.clear()
+            sample_gpus(())
+        self._in_this_step.add(id(optimizer))
+
+
 _fenced: WeakSet[Fenced] = WeakSet()
-_steps: Counter[int] = Counter()
+_progress = _Progress()
 
 
 @cache
@@ -29,7 +48,6 @@ def watch_steps() -> None:
 
 
 def fence_at_steps(stager: Fenced) -> None:
-    watch_steps()
     _fenced.add(stager)
 
 
@@ -39,9 +57,14 @@ def fence_all() -> None:
 
 
 def is_warm() -> bool:
-    return max(_steps.values(), default=0) >= _WARM_STEPS
+    """Whether training has run long enough to show how much memory it needs."""
+    return _progress.steps >= WARM_STEPS
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    _steps[id(optimizer)] += 1
+def stepped_optimizers() -> list[Optimizer]:
+    return list(_progress.optimizers)
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    _progress.note(optimizer)
     fence_all()

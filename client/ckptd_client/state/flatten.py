@@ -41,18 +41,18 @@ class Flat(NamedTuple):
     items: dict[str, bytes]
     leaves: list[Leaf]
     tensors: list[torch.Tensor]
+    modules: list[Surveyed]
+    optimizers: list[optimizers.Unwrapped]
 
 
-def flatten(
-    state: Mapping[str, Any], ranks: Ranks, overlap: bool, memo: Memo | None = None
-) -> Flat:
-    """`memo` makes it quicker for a state like the last, with the same `ranks` and `overlap`."""
+def flatten(state: Mapping[str, Any], ranks: Ranks, memo: Memo | None = None) -> Flat:
+    """`memo` makes it quicker for a state like the last, with the same `ranks`."""
     if not isinstance(state, Mapping):
         raise SaveError(f"state must be a dict such as {{'model': model}}, not {type(state)}.")
     for name in state:
         if type(name) is not str or not name or not name.isprintable():
             raise SaveError(f"The names in state must be printable strings, unlike {name!r}.")
-    walk = Walk(Leaves(ranks), overlap, memo)
+    walk = Walk(Leaves(ranks), memo)
     try:
         items = walk.items(state)
         walk.finish()
@@ -61,7 +61,7 @@ def flatten(
     if memo:
         memo.end_round()
     encoded = {name: tree.encode_tree(node) for name, node in items.items()}
-    return Flat(encoded, walk.found.leaves, walk.found.tensors)
+    return Flat(encoded, walk.found.leaves, walk.found.tensors, walk.surveyed, walk.optimizers)
 
 
 def label_of(name: object, key: Key) -> str | int:
@@ -70,7 +70,7 @@ def label_of(name: object, key: Key) -> str | int:
 
 
 def _key_node(name: object, key: Key) -> Node:
-    walk = Walk(Leaves(None), overlap=False, is_key=True)
+    walk = Walk(Leaves(None), is_key=True)
     node = walk.node(name, key, COPY)
     if walk.found.leaves or isinstance(name, torch.nn.Module):
         raise refusal(key, "it has tensors or modules for keys. Key it by name")
@@ -78,20 +78,18 @@ def _key_node(name: object, key: Key) -> Node:
 
 
 class Walk:
-    def __init__(
-        self, found: Leaves, overlap: bool, memo: Memo | None = None, is_key: bool = False
-    ) -> None:
+    def __init__(self, found: Leaves, memo: Memo | None = None, is_key: bool = False) -> None:
         self.found = found
-        self.overlap = overlap
         self.memo = memo
         # A key's node goes into a path, and so cannot be encoded ahead.
         self._is_key = is_key
         self.surveyed: list[Surveyed] = []
+        self.optimizers: list[optimizers.Unwrapped] = []
         self.postponed: list[Callable[[], None]] = []
 
     def items(self, state: Mapping[str, Any]) -> dict[str, Node]:
         if are_many_tensors(list(state.values())):
-            return {BARE: self._dict(state, (), COPY, False)}
+            return {BARE: self._dict(state, (), COPY)}
         items: dict[str, Node] = {}
         bare: dict[str, Node] = {}
         for name, value in state.items():
@@ -102,10 +100,10 @@ class Walk:
             (bare if is_bare else items)[name] = node
         return items | ({BARE: [tree.DICT, list(bare), list(bare.values())]} if bare else {})
 
-    def node(self, value: Any, key: Key, holding: Holding, deferred: bool = False) -> Node:
+    def node(self, value: Any, key: Key, holding: Holding) -> Node:
         kind = type(value)
         if kind in PLAIN and not hasattr(value, "global_offsets"):
-            return self.found.add_plain(value, key, holding, deferred)
+            return self.found.add_plain(value, key, holding)
         if (
             kind in _ALWAYS_PLAIN
             or (kind is int and value in _INT64)
@@ -116,8 +114,8 @@ class Walk:
             raise refusal(key[:5], f"it holds itself, or is over {tree.MAX_DEPTH} levels deep")
         try:
             if kind is dict:
-                return self._dict(value, key, holding, deferred)
-            return self._other(value, key, holding, deferred)
+                return self._dict(value, key, holding)
+            return self._other(value, key, holding)
         except UnsupportedError as error:
             raise refusal(key, str(error)) from None
 
@@ -134,21 +132,22 @@ class Walk:
         """What `walk` gives, from memory if it is over a nest that is as it was."""
         if not (nest and self.memo):
             return walk(self)
-        return replay(
-            nest, key, lambda apart: walk(Walk(apart, self.overlap)), self.found, self.memo
-        ) or walk(self)
+        return replay(nest, key, lambda apart: walk(Walk(apart)), self.found, self.memo) or walk(
+            self
+        )
 
-    def _other(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
+    def _other(self, value: Any, key: Key, holding: Holding) -> Node:
         kind = type(value)
         if kind in (list, tuple) or kind not in codecs.BY_TYPE:
             if isinstance(value, torch.Tensor | Sharded):
-                return self.found.add(value, key, holding, deferred)
+                return self.found.add(value, key, holding)
             if modules := as_modules(value):
                 return module_node(self, modules, key, holding)
             parts = optimizers.as_optimizers(value)
             states = [part.state_dict() for part in parts]
             if parts and all(map(optimizers.is_standard, states)):
                 node: Node = [tree.OPTIMIZER, _empty_dict(), type(parts[0].optimizer).__name__, {}]
+                self.optimizers += parts
                 self.postponed.append(
                     partial(fill_optimizer_node, self, node, parts, states, key, holding)
                 )
@@ -156,11 +155,11 @@ class Walk:
         if kind is list:
             return self._in_bulk(value, key) or [
                 tree.LIST,
-                [self.node(child, (*key, n), holding, deferred) for n, child in enumerate(value)],
+                [self.node(child, (*key, n), holding) for n, child in enumerate(value)],
             ]
         if kind is OrderedDict and hasattr(value, "_metadata"):
             versions = versions_node(self, value._metadata, key)
-            return [tree.MODULE, self._dict(value, key, holding, deferred), versions, []]
+            return [tree.MODULE, self._dict(value, key, holding), versions, []]
         if codec := codecs.BY_TYPE.get(kind):
             try:
                 simpler = codec.encode(value)
@@ -173,12 +172,12 @@ class Walk:
                     f"a {kind.__name__} is loaded by making a new one, so the module or object in "
                     "it would never be filled. Put that in a dict or a list"
                 )
-            return [codec.tag, self.node(simpler, key, holding, deferred)]
+            return [codec.tag, self.node(simpler, key, holding)]
         if isinstance(value, PerRank):
-            return [tree.PER_RANK, self.node(value.value, key, OWN, deferred)]
+            return [tree.PER_RANK, self.node(value.value, key, OWN)]
         if isinstance(value, Replicated):
             members = None if value.group is None else members_of(value.group)
-            return self.node(value.value, key, self.found.replicated(members, COPY), deferred)
+            return self.node(value.value, key, self.found.replicated(members, COPY))
         if isinstance(value, RNG):
             node = [tree.RNG, _empty_dict()]
             self.postponed.append(
@@ -198,25 +197,23 @@ class Walk:
     def _in_bulk(self, value: Any, key: Key) -> Node | None:
         return None if self._is_key or len(key) >= tree.MAX_DEPTH else in_bulk(value)
 
-    def _dict(self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool) -> Node:
+    def _dict(self, value: Mapping[Any, Any], key: Key, holding: Holding) -> Node:
         if len(value) < FEWEST_TENSORS:
-            return [tree.DICT, *self.pairs(value, key, holding, deferred)]
-        nest = nest_of(value, holding, deferred) if self.memo else None
+            return [tree.DICT, *self.pairs(value, key, holding)]
+        nest = nest_of(value, holding) if self.memo else None
         return self._in_bulk(value, key) or [
             tree.DICT,
-            *self.replayed(nest, key, lambda walk: walk.pairs(value, key, holding, deferred)),
+            *self.replayed(nest, key, lambda walk: walk.pairs(value, key, holding)),
         ]
 
-    def pairs(
-        self, value: Mapping[Any, Any], key: Key, holding: Holding, deferred: bool
-    ) -> list[Node]:
+    def pairs(self, value: Mapping[Any, Any], key: Key, holding: Holding) -> list[Node]:
         names = labels = list(value)
         if not all(type(name) is str and name.isascii() for name in names):
             names = [name if _is_small_int(name) else _key_node(name, key) for name in names]
             labels = list(map(tree.label, names))
             check_distinct(labels, key)
         nodes = [
-            self.node(child, (*key, label), holding, deferred)
+            self.node(child, (*key, label), holding)
             for label, child in zip(labels, value.values(), strict=True)
         ]
         return [names, nodes]

@@ -29,10 +29,9 @@ class Holding(NamedTuple):
 
 COPY, OWN = Holding("copy"), Holding("own")
 
-# All that a plan depends on: key, dtype, local size, device, holding, whether the copy may wait for
-# the next optimizer step, and whether it is frozen. A bare tuple, since there is one for each
-# tensor at each save.
-Leaf = tuple[Key, torch.dtype, torch.Size, torch.device, Holding, bool, bool]
+# All that a plan needs of a tensor: key, dtype, local size, device, holding, and whether it is
+# frozen. A bare tuple, since there is one for each tensor at each save.
+Leaf = tuple[Key, torch.dtype, torch.Size, torch.device, Holding, bool]
 
 
 class Leaves:
@@ -65,7 +64,7 @@ class Leaves:
         self.tensors += tensors
         self.tokens |= tokens
 
-    def add_plain(self, tensor: torch.Tensor, key: Key, holding: Holding, deferred: bool) -> Node:
+    def add_plain(self, tensor: torch.Tensor, key: Key, holding: Holding) -> Node:
         try:
             address, size = tensor.data_ptr(), tensor.shape
         except RuntimeError:
@@ -79,21 +78,21 @@ class Leaves:
             self._meet(address)
             sharers = self._at.setdefault(address, [])
             for number in sharers:
-                other, _, _, _, its_holding, _, _ = self.leaves[number]
+                other, _, _, _, its_holding, _ = self.leaves[number]
                 same_use = _item_of(other) == _item_of(key) and its_holding == holding
                 if same_use and same_view(self.tensors[number], tensor):
                     return [tree.TIE, other]
             sharers.append(len(self.leaves))
         frozen = type(tensor) is not torch.Tensor and not tensor.requires_grad
-        self.leaves.append((key, tensor.dtype, size, tensor.device, holding, deferred, frozen))
+        self.leaves.append((key, tensor.dtype, size, tensor.device, holding, frozen))
         self.tensors.append(tensor)
         return _ON_GPU if tensor.is_cuda else _ON_HOST
 
-    def add(self, value: Any, key: Key, holding: Holding, deferred: bool) -> Node:
+    def add(self, value: Any, key: Key, holding: Holding) -> Node:
         """Add any kind of tensor, or a Sharded."""
         local = localize(value)
         if not local.is_sharded or (holding is OWN and len(local.pieces) == 1):
-            return self.add_plain(local.pieces[0][1], key, holding, deferred)
+            return self.add_plain(local.pieces[0][1], key, holding)
         if holding is OWN:
             raise UnsupportedError("only a single local tensor can be PerRank")
         self._meet(id(value))
@@ -106,9 +105,7 @@ class Leaves:
         for offset, piece in local.pieces:
             spread: Spread = "share" if holding.replicas else "shard"
             placed = Holding(spread, holding.replicas, local.shape, offset)
-            self.leaves.append(
-                (key, piece.dtype, piece.shape, piece.device, placed, deferred, frozen)
-            )
+            self.leaves.append((key, piece.dtype, piece.shape, piece.device, placed, frozen))
             self.tensors.append(piece)
         return _ON_GPU if any(piece.is_cuda for _, piece in local.pieces) else _ON_HOST
 
@@ -123,7 +120,7 @@ class Leaves:
         while token in self.tokens and self._unlisted:
             start, values = self._unlisted.pop()
             for number, value in enumerate(values, start):
-                key, _, _, _, holding, _, _ = self.leaves[number]
+                key, _, _, _, holding, _ = self.leaves[number]
                 if holding.shape is not None:
                     self._sharded.setdefault((_item_of(key), id(value)), (key, value))
                 elif address := self.tensors[number].data_ptr():

@@ -38,9 +38,8 @@ def _entries(walk: "Walk", surveyed: list[Surveyed], key: Key, holding: Holding)
         for entry, value in zip(found.entries, values, strict=True):
             if entry.replicas is not replicas:
                 replicas, held = entry.replicas, walk.found.replicated(entry.replicas, holding)
-            deferred = walk.overlap and entry.waits_for_step
             names.append(entry.name)
-            nodes.append(walk.node(value, (*key, entry.name), held, deferred))
+            nodes.append(walk.node(value, (*key, entry.name), held))
     check_distinct(names, key)
     return [names, nodes]
 

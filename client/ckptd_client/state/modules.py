@@ -22,8 +22,6 @@ class Entry:
     name: str
     is_parameter: bool
     is_buffer: bool
-    # Changes nowhere but in optimizer.step(), as far as its module's type tells.
-    waits_for_step: bool
     # Its module accepts it in whatever shape it was saved.
     takes_any_shape: bool
     # The world ranks that DDP keeps it equal on.
@@ -40,6 +38,8 @@ class Survey:
     # From the prefixes of its state dict's _metadata to their unwrapped forms.
     prefixes: dict[str, str]
     takes_keep_vars: bool
+    # The positions of the parameters that their modules rewrite without an optimizer.
+    self_updating: list[int]
 
 
 class Surveyed(NamedTuple):
@@ -111,7 +111,7 @@ def _inspect(module: nn.Module) -> bool:
 
 def _survey(module: nn.Module, state: dict[str, Any], keep_vars: bool) -> Survey:
     replicas: dict[int, tuple[int, ...]] = {}
-    restless: set[int] = set()
+    self_updating: set[int] = set()
     resizable: set[int] = set()
     data_parallel = set()
     for prefix, each in module.named_modules(remove_duplicate=False):
@@ -124,7 +124,7 @@ def _survey(module: nn.Module, state: dict[str, Any], keep_vars: bool) -> Survey
                     replicas[id(parameter)] = members
         # These rewrite their parameters without an optimizer.
         if isinstance(each, AveragedModel) or getattr(each, "max_norm", None) is not None:
-            restless.update(map(id, each.parameters()))
+            self_updating.update(map(id, each.parameters()))
         if type(each).__module__.startswith("torch.ao."):  # Observers size theirs on first use.
             resizable.update(map(id, each.buffers(recurse=False)))
 
@@ -139,16 +139,15 @@ def _survey(module: nn.Module, state: dict[str, Any], keep_vars: bool) -> Survey
             name=plain(key),
             is_parameter=isinstance(value, nn.Parameter),
             is_buffer=id(value) in buffers,
-            waits_for_step=isinstance(value, nn.Parameter) and id(value) not in restless,
             takes_any_shape=id(value) in resizable or key.rpartition(".")[2] == "_extra_state",
             replicas=replicas.get(id(value), ()),
         )
         for key, value in state.items()
     ]
     prefixes = {prefix: plain(prefix) for prefix in getattr(state, "_metadata", ())}
-    return Survey(
-        list(state), entries, [e.name for e in entries if e.is_buffer], prefixes, keep_vars
-    )
+    positions = [n for n, value in enumerate(state.values()) if id(value) in self_updating]
+    names = [entry.name for entry in entries if entry.is_buffer]
+    return Survey(list(state), entries, names, prefixes, keep_vars, positions)
 
 
 def _atoms(key: str) -> tuple[str, ...]:

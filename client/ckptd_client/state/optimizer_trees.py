@@ -49,7 +49,7 @@ def fill_optimizer_node(
     stateful, moments, node[3] = walk.replayed(
         nest, key, lambda walk: _moments(walk, parts, states, members(), key, holding)
     )
-    labels, rest = walk.pairs({GROUPS: groups, **extras}, key, holding, False)
+    labels, rest = walk.pairs({GROUPS: groups, **extras}, key, holding)
     node[1] = [tree.DICT, [STATE, *labels], [[tree.DICT, stateful, moments], *rest]]
 
 
@@ -76,7 +76,7 @@ def _moments(
                 table[name].append(shard_of(parameter))
             stateful.append(name)
             held = walk.found.replicated(replicas, holding)
-            nodes.append(walk.node(values, (*key, STATE, name), held, walk.overlap))
+            nodes.append(walk.node(values, (*key, STATE, name), held))
     check_distinct(stateful, key)
     return [stateful, nodes, table]
 

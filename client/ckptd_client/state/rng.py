@@ -7,30 +7,28 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptd_client.devices.generators import accelerator_states, restore_accelerator
+
 
 class RNG:
-    """The global generators of Python, NumPy and torch, and that of the current CUDA device."""
+    """The global generators of Python, NumPy and torch, and that of the current accelerator."""
 
     def state_dict(self) -> dict[str, Any]:
         version, words, gaussian = random.getstate()
-        state = {
+        by_device = {"torch": torch.get_rng_state(), **accelerator_states()}
+        return {
             "python": [version, array("I", words).tobytes(), gaussian],
             "numpy": np.random.get_state(legacy=False),
-            "torch": _to_bytes(torch.get_rng_state()),
+            **{name: _to_bytes(state) for name, state in by_device.items()},
         }
-        if torch.cuda.is_initialized():
-            state["cuda"] = _to_bytes(torch.cuda.get_rng_state())
-        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         version, words, gaussian = state["python"]
         random.setstate((version, tuple(array("I", words)), gaussian))
         np.random.set_state(state["numpy"])
-        torch.set_rng_state(_from_bytes(state["torch"]))
-        if "cuda" in state and torch.cuda.is_available():
-            # Left to be lazy, this would be overruled by any seed that was set before it.
-            torch.cuda.init()
-            torch.cuda.set_rng_state(_from_bytes(state["cuda"]))
+        by_device = {n: _from_bytes(data) for n, data in state.items() if isinstance(data, bytes)}
+        torch.set_rng_state(by_device["torch"])
+        restore_accelerator(by_device)
 
 
 # As bytes, these stay in the rank's index and cost no file of their own.

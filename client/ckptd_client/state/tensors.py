@@ -52,7 +52,7 @@ def localize(value: Any) -> Local:
 
 
 def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
-    return tensor[tuple(slice(at, at + length) for at, length in zip(*box, strict=True))]
+    return tensor[box.slices]
 
 
 def carrier(dtype: torch.dtype) -> torch.dtype:
@@ -109,8 +109,8 @@ def _localize_dtensor(tensor: Any) -> Local:
     if tensor.device_mesh.get_coordinate() is None:
         return Local(shape, [])
     box, replicas = _place(tensor.device_mesh, tensor.placements, shape)
-    with torch.no_grad():
-        local = tensor.to_local()
+    # to_local() of a parameter is a new view each time, which the structure cache would not know.
+    local = tensor._local_tensor
     if type(local).__name__ == "AsyncCollectiveTensor":
         local = local.wait()
     local = _plain(local)
