@@ -1,6 +1,5 @@
 """The CUDA path on a real device."""
 
-import threading
 from contextlib import suppress
 
 import pytest
@@ -10,9 +9,8 @@ from torch import nn
 from ckptd_client import Client, SaveError, load, read
 from ckptd_client.devices import Devices
 from ckptd_client.staging.buffer import Buffer
-from ckptd_client.staging.snapshot import Snapshot
 from support.dtypes import sample_of_every_dtype, strided_views
-from support.gpus import MB, count, counting_state, scratch_taken, values_in
+from support.gpus import MB, count, counting_state, hold_background, scratch_taken, values_in
 from support.states import assert_same, frozen, save, train, training_state
 from support.worlds import run_ranks, run_script
 
@@ -149,8 +147,7 @@ def test_timeout_covers_a_busy_gpu_and_the_next_save_is_right(root):
 
 @pytest.mark.parametrize("scratch", [0, 1 << 30])
 def test_a_graph_can_be_captured_while_a_save_drains(root, monkeypatch, scratch):
-    finish, is_capturing = Snapshot.finish, threading.Event()
-    monkeypatch.setattr(Snapshot, "finish", lambda self: (is_capturing.wait(30), finish(self)))
+    is_capturing = hold_background(monkeypatch)
     state, graph = counting_state(steps=1), torch.cuda.CUDAGraph()
     with Client(root, overlap=True, max_device_bytes=scratch) as client:
         save = client.save_async(1, state)

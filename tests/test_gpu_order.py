@@ -124,13 +124,23 @@ def test_each_buffer_is_pinned_once_and_unpinned_at_close(sim, root):
     assert sim.pinned == {}
 
 
-@pytest.mark.parametrize("as_numpy", [False, True])
+PINNED = {
+    "tensor": lambda tensor: ({"offloaded": tensor}, None),
+    "small array": lambda tensor: ({"offloaded": tensor.numpy()[::2]}, None),
+    "metric": lambda tensor: ({"step": 1}, {"offloaded": tensor[0]}),
+}
+
+
+@pytest.mark.parametrize("kind", PINNED)
 @simulated
-def test_a_pinned_tensor_is_saved_only_once_the_gpu_has_written_it(sim, root, as_numpy):
-    offloaded = torch.ones(1000, device="cuda").add_(1).to("cpu", non_blocking=True)
+def test_pinned_memory_is_saved_only_once_the_gpu_has_written_it(sim, root, kind):
+    offloaded = torch.zeros(100)
+    torch.cuda.cudart().cudaHostRegister(offloaded.data_ptr(), offloaded.nbytes, 0)
+    offloaded.copy_(torch.ones(100, device="cuda").add_(1), non_blocking=True)
+    state, metrics = PINNED[kind](offloaded)
     with Client(root) as client:
-        client.save_async(1, {"offloaded": offloaded.numpy() if as_numpy else offloaded})
-    assert (read(root)["offloaded"] == 2).all()
+        saved = client.save_async(1, state, metrics=metrics).result()
+    assert torch.as_tensor((saved.metrics or read(saved))["offloaded"]).eq(2).all()
 
 
 @simulated
@@ -203,6 +213,16 @@ def test_ctrl_c_ends_a_call_that_waits_for_a_stuck_gpu(sim, root):
         with pytest.raises(KeyboardInterrupt):
             client.save_async(1, {"offloaded": offloaded})
     release()
+
+
+@simulated
+def test_rng_holds_the_gpus_generator(sim, root):
+    torch.rand(3, device="cuda")
+    with Client(root) as client:
+        client.save_async(1, {"rng": RNG()})
+        expected = torch.rand(3, device="cuda")
+        client.resume({"rng": RNG()})
+    assert_same(torch.rand(3, device="cuda"), expected)
 
 
 @pytest.mark.parametrize("from_memory", [False, True])

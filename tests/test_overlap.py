@@ -1,24 +1,15 @@
 """What `overlap=True` defers, and what happens when its promise is broken."""
 
 import copy
-import threading
 
 import pytest
 import torch
 from torch import nn
 
 from ckptd_client import Client, SaveError, checkpoints, read
-from ckptd_client.staging.snapshot import Snapshot
-from support.gpus import AddOne, count, counting_state, simulated, values_in
+from support.gpus import AddOne, count, counting_state, hold_background, simulated, values_in
 from support.states import assert_same, frozen
 from support.worlds import run_script
-
-
-def hold_background(monkeypatch):
-    """Keep deferred copies from starting until the event that this returns is set."""
-    finish, may_go = Snapshot.finish, threading.Event()
-    monkeypatch.setattr(Snapshot, "finish", lambda self: (may_go.wait(30), finish(self)))
-    return may_go
 
 
 class Unhooked(AddOne):

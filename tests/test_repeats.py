@@ -111,6 +111,19 @@ def test_an_unchanged_structure_is_not_walked_again(monkeypatch):
     assert len(added) == 1
 
 
+def _sharded_twice(rank):
+    run, ranks, memo, added = Run(), Ranks(), Memo(), []
+    fully_shard(model := nn.Sequential(*run.model), mesh=init_device_mesh("cpu", (2,)))
+    walking.flatten({"model": model}, ranks, memo)
+    add = walking.Leaves.add
+    walking.Leaves.add = lambda *args: added.append(1) or add(*args)
+    return len(walking.flatten({"model": model}, ranks, memo).leaves), len(added)
+
+
+def test_an_unchanged_fsdp2_module_is_not_walked_again():
+    assert run_ranks(2, _sharded_twice) == [(2 * COUNT, 0)] * 2
+
+
 def _sharded(rank):
     run, ranks, memo = Run(), Ranks(), Memo()
     fully_shard(model := nn.Sequential(*run.model), mesh=init_device_mesh("cpu", (2,)))

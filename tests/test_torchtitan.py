@@ -41,7 +41,7 @@ def _train(rank, folder, is_ours, last, seed, settings):
         optimizers=optimizers, training_steps=9
     )
     kind = CkptdCheckpointManager if is_ours else CheckpointManager
-    manager = kind.Config(interval=2, keep_latest_k=3, **settings).build(
+    manager = kind.Config(**{"interval": 2, "keep_latest_k": 3} | settings).build(
         model_parts=[model],
         optimizers=optimizers,
         lr_schedulers=rates,

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from ckptd_client import MismatchError, SaveError, load, read, register_codec
+from ckptd_client import RNG, MismatchError, SaveError, load, read, register_codec
 from ckptd_client.state import codecs
 from support.dtypes import sample_of_every_dtype, strided_views
 from support.states import assert_same, save
@@ -243,3 +243,19 @@ def test_dicts_of_other_kinds_are_refilled_by_their_own_rules(root):
     save(root, {"config": Mirrored(lr=0.5), "seen": collections.defaultdict(list, a=[1])})
     load(root, state := {"config": Mirrored(), "seen": collections.defaultdict()})
     assert (state["config"].lr, state["seen"]["a"], state["seen"]["b"]) == (0.5, [1], [])
+
+
+def test_rng_holds_the_generator_of_an_accelerator_other_than_cuda(root, monkeypatch):
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
+    for name, function in {
+        "is_available": lambda: True,
+        "is_initialized": lambda: True,
+        "get_rng_state": generator.get_state,
+        "set_rng_state": generator.set_state,
+    }.items():
+        monkeypatch.setattr(torch.xpu, name, function)
+    save(root, {"rng": RNG()})
+    expected = torch.rand(3, generator=generator)
+    load(root, {"rng": RNG()})
+    assert_same(torch.rand(3, generator=generator), expected)

@@ -5,10 +5,12 @@ import importlib
 import inspect
 import logging
 import logging.handlers
+import threading
 
 import torch
 from torch import nn
 
+from ckptd_client.staging.snapshot import Snapshot
 from support import simulated_cuda
 from support.worlds import run_ranks
 
@@ -39,6 +41,13 @@ def record_warnings():
     handler = logging.handlers.BufferingHandler(1000)
     logging.getLogger("ckptd").addHandler(handler)
     return lambda: [record.getMessage() for record in handler.buffer]
+
+
+def hold_background(monkeypatch):
+    """Keep deferred copies from starting until the event that this returns is set."""
+    finish, may_go = Snapshot.finish, threading.Event()
+    monkeypatch.setattr(Snapshot, "finish", lambda self: (may_go.wait(30), finish(self)))
+    return may_go
 
 
 class AddOne(torch.optim.Optimizer):

@@ -28,14 +28,26 @@ from ckptd_client.integrations.destinations import (
     place_of,
     step_in,
 )
+from ckptd_client.integrations.groups import ByGroup
 from ckptd_client.integrations.places import Stock
 from ckptd_client.loading.load import load as load_any
 from ckptd_client.ranks import Group, is_in_world
 from ckptd_client.saving.save import Save
+from ckptd_client.staging.steps import fence_all
 from ckptd_client.state.declarations import Replicated
 from ckptd_client.state.tensors import PLAIN
 
-__all__ = ["AsyncCheckpointerType", "Response", "async_save", "close", "load", "save"]
+__all__ = [
+    "AsyncCheckpointerType",
+    "Response",
+    "async_save",
+    "close",
+    "configure",
+    "fence",
+    "load",
+    "prepare",
+    "save",
+]
 
 STOCK = Stock(r"(__\d+)?\.metadata|__\d+_\d+\.distcp")
 
@@ -56,20 +68,26 @@ class Response(Save, AsyncSaveResponse):
         return self
 
 
-class Writer:
+class Writer(Destinations):
     """Saves as DCP does: stateful objects by their state dicts, and plain tensors once."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.destinations = Destinations(options, STOCK)
+        super().__init__(options, STOCK)
         # For each kind of path, the items whose plain tensors every rank has, with their digests.
         self._common: dict[str, set[tuple[str, str]]] = {}
 
-    def save(self, state_dict: Mapping[str, Any], path: Place, step: int) -> Response:
+    def save_state_dict(self, state_dict: Mapping[str, Any], path: Place, step: int) -> Response:
+        return cast(Response, self.save(path, step, self._state(state_dict, path), result=Response))
+
+    def prepare_state_dict(self, state_dict: Mapping[str, Any], path: Place) -> None:
+        self.prepare(path, self._state(state_dict, path))
+
+    def _state(self, state_dict: Mapping[str, Any], path: Place) -> dict[str, Any]:
         state = _state_dicts(state_dict)
-        if self.destinations.ranks.size > 1:
-            common = self._common_items(state, re.sub(r"\d+", "", path.name))
-            state = {n: Replicated(v) if _item(n, v) in common else v for n, v in state.items()}
-        return cast(Response, self.destinations.save(path, step, state, result=Response))
+        if self.ranks.size == 1:
+            return state
+        common = self._common_items(state, re.sub(r"\d+", "", path.name))
+        return {n: Replicated(v) if _item(n, v) in common else v for n, v in state.items()}
 
     def _common_items(self, state: dict[str, Any], kind: str) -> set[str]:
         """Asked once. A rank writes its own of any other item, or of one changed since."""
@@ -79,11 +97,12 @@ class Writer:
             listings.setdefault(_item(name, value), []).extend(found)
         mine = {(n, digest(repr(sorted(map(repr, x))).encode())) for n, x in listings.items()}
         if kind not in self._common:
-            self._common[kind] = set.intersection(*self.destinations.ranks.each(lambda: mine))
+            self._common[kind] = set.intersection(*self.ranks.each(lambda: mine))
         return {item for item, _ in mine & self._common[kind]}
 
 
-_writers: dict[Group, Writer] = {}
+_writers = ByGroup(Writer)
+configure, close, fence = _writers.configure, _writers.close, fence_all
 
 
 def async_save(
@@ -107,10 +126,18 @@ def async_save(
         raise CheckpointError("ckptd cannot apply a storage_writer's extensions. Leave them out.")
     if storage_writer and not storage_writer.overwrite and open_storage(path).names(""):
         raise CheckpointError(f"{path} exists, and the storage_writer has overwrite=False.")
-    group = None if no_dist or not is_in_world() else process_group or dist.group.WORLD
-    if group not in _writers:
-        _writers[group] = Writer({"group": group, "distributed": group is not None})
-    return _writers[group].save(state_dict, path, step_in(path))
+    return _writer(process_group, no_dist).save_state_dict(state_dict, path, step_in(path))
+
+
+def prepare(
+    state_dict: Mapping[str, Any],
+    *,
+    checkpoint_id: AnyPath,
+    process_group: Group = None,
+    no_dist: bool = False,
+) -> None:
+    """Allocate and pin what `async_save` would need for the same arguments, and save nothing."""
+    _writer(process_group, no_dist).prepare_state_dict(state_dict, place_of(checkpoint_id))
 
 
 def save(
@@ -162,10 +189,8 @@ def load(
             state_dict[name] = state[name]
 
 
-def close() -> None:
-    """Wait for every save, and free the buffers that are otherwise kept until the process ends."""
-    while _writers:
-        _writers.popitem()[1].destinations.close()
+def _writer(group: Group, no_dist: bool) -> Writer:
+    return _writers[None if no_dist or not is_in_world() else group or dist.group.WORLD]
 
 
 def _state_dicts(state_dict: Mapping[str, Any]) -> dict[str, Any]:

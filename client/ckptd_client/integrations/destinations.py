@@ -23,6 +23,7 @@ from ckptd_client.saving.request import Call
 from ckptd_client.saving.save import Save
 from ckptd_client.staging.plan import Arrangement, Plan
 from ckptd_client.staging.stager import Stager
+from ckptd_client.staging.steps import watch_steps
 
 AnyPath = str | os.PathLike[str]
 
@@ -33,6 +34,9 @@ _OPTIONS = (
     *("max_host_bytes", "max_device_bytes"),
 )
 _live: set["Destinations"] = set()
+
+# No Client exists until the first save, which needs to know what memory training takes.
+watch_steps()
 
 
 class _Sibling(Client):
@@ -69,11 +73,7 @@ class Destinations:
         stock: places.Stock,
         arrangement: Arrangement | None = None,
     ) -> None:
-        if unknown := sorted(options.keys() - _OPTIONS):
-            raise ValueError(
-                f"An integration cannot take the option {unknown[0]!r}, only "
-                f"{', '.join(_OPTIONS)}. The framework's own settings say what to keep."
-            )
+        check_options(options)
         self.ranks = Ranks(options.get("group"), options.get("distributed", True))
         self._options, self._stock = options, stock
         self._arrangement = arrangement or Arrangement()
@@ -98,7 +98,7 @@ class Destinations:
         result: type[Save] = Save,
     ) -> Save:
         """Like `save_async`. The future resolves once the checkpoint is at `path`."""
-        path = absolute(path) if self._stock.is_file else place_of(path)
+        path = self._place(path)
         if isinstance(path, Path):
             places.check(path, self._stock)
             if outer := self.in_flight().intersection(path.parents):
@@ -106,6 +106,7 @@ class Destinations:
         if (removal := self._removals.pop(path, None)) and not removal.cancel():
             futures.wait([removal])
         client = self._client_for(path)
+        client.names.add(path.name)
         # In a folder, what it displaces may hold files to be kept, so that goes afterwards.
         overwrite = not isinstance(path, Path)
         inner = client.save(
@@ -118,6 +119,10 @@ class Destinations:
         self._enqueue(lambda: self._finish(inner, save, path))
         self._raise_unobserved([each for each in earlier if each.done()])
         return save
+
+    def prepare(self, path: AnyPath, state: Mapping[str, Any]) -> None:
+        """Like `Client.prepare`, for saves beside `path`."""
+        self._client_for(self._place(path)).prepare(state)
 
     def after_commits(self, work: Callable[[], object], what: str) -> futures.Future[None]:
         """Have rank 0 do something once the saves so far have committed, unless the last failed."""
@@ -161,6 +166,9 @@ class Destinations:
                     stack.callback(client.close)
                 self.wait()
 
+    def _place(self, path: AnyPath) -> Place:
+        return absolute(path) if self._stock.is_file else place_of(path)
+
     def _client_for(self, path: Place) -> _Sibling:
         """Every rank takes the same decisions here, since making a Client is a collective."""
         client = self._clients.pop(path.parent, None)
@@ -176,7 +184,6 @@ class Destinations:
             client.stager.takes_state_dicts = True
             _live.add(self)
         self._clients[path.parent] = client
-        client.names.add(path.name)
         if len(self._clients) > _OPEN_ROOTS:
             self._retired.append(self._clients.pop(next(iter(self._clients))))
         for old in list(self._retired):
@@ -228,6 +235,14 @@ class Destinations:
         for error in [save.exception() for save in ended if not save.observed]:
             if error:
                 raise error
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise ValueError(
+            f"An integration cannot take the option {unknown[0]!r}, only "
+            f"{', '.join(_OPTIONS)}. The framework's own settings say what to keep."
+        )
 
 
 def place_of(path: AnyPath) -> Place:

@@ -5,12 +5,14 @@ Trainer(strategy=CkptdModelParallelStrategy())
 """
 
 import io
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from string import digits
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
@@ -22,6 +24,7 @@ from ckptd_client.integrations.destinations import AnyPath, Destinations, absolu
 from ckptd_client.integrations.portable import from_plain, to_plain
 from ckptd_client.loading.load import load
 from ckptd_client.loading.read import item_names, read
+from ckptd_client.staging.steps import WARM_STEPS
 
 M = TypeVar("M")
 _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
@@ -64,7 +67,7 @@ class CkptdCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
             return
         step = checkpoint.get("global_step", 0)
         self._idle_step = step if self._idle_step is None else self._idle_step
-        state = {f"{_OPTIMIZER}{n}": each for n, each in enumerate(checkpoint.get(_OPTIMIZERS, ()))}
+        state = _optimizer_items(checkpoint.get(_OPTIMIZERS, ()))
         for name, value in checkpoint.items():
             if name == _WEIGHTS:
                 state[name] = value
@@ -142,10 +145,35 @@ class CkptdModelParallelStrategy(ModelParallelStrategy):  # type: ignore[misc]
         if not self.checkpoint_io.destinations.ranks.first(lambda: _is_ours(path)):
             stock: dict[str, Any] = super().load_checkpoint(path, weights_only=weights_only)
             return stock
-        state = {f"{_OPTIMIZER}{n}": optimizer for n, optimizer in enumerate(self.optimizers)}
+        state = _optimizer_items(self.optimizers)
         strict = {_WEIGHTS: bool(self.lightning_module.strict_loading)}
         load(path, {_WEIGHTS: self.model, **state}, strict=strict)
         return _read(path, weights_only, leaving_out=(_WEIGHTS, _OPTIMIZER))
+
+
+class PrepareCheckpoints(Callback):  # type: ignore[misc]
+    """Allocates and pins memory after the first few steps, so that the first save is quick."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not isinstance(trainer.strategy.checkpoint_io, CkptdCheckpointIO):
+            raise ValueError(
+                "PrepareCheckpoints needs plugins=CkptdCheckpointIO(), or ckptd's strategy."
+            )
+        self._due_at = trainer.global_step + WARM_STEPS
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if trainer.global_step < self._due_at:
+            return
+        self._due_at, strategy = math.inf, trainer.strategy
+        savers = [each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)]
+        is_light = savers and all(getattr(each, "save_weights_only", False) for each in savers)
+        # On every rank, since either call may be a collective.
+        state = _optimizer_items(
+            map(strategy.optimizer_state, [] if is_light else trainer.optimizers)
+        )
+        state[_WEIGHTS] = strategy.lightning_module_state_dict()
+        if savers and (trainer.is_global_zero or isinstance(strategy, CkptdModelParallelStrategy)):
+            strategy.checkpoint_io.destinations.prepare(f"{savers[0].dirpath}/next", state)
 
 
 def load_from_checkpoint(kind: type[M], path: AnyPath, **options: Any) -> M:
@@ -159,6 +187,10 @@ def load_from_checkpoint(kind: type[M], path: AnyPath, **options: Any) -> M:
         options["weights_only"] = False  # It is our own pickle, of values that are in memory.
     made: M = stock.load_from_checkpoint(source, **options)
     return made
+
+
+def _optimizer_items(optimizers: Iterable[Any]) -> dict[str, Any]:
+    return {f"{_OPTIMIZER}{n}": each for n, each in enumerate(optimizers)}
 
 
 def _is_temporary(path: AnyPath) -> bool:

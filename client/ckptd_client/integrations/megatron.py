@@ -4,6 +4,7 @@ from ckptd_client.integrations import megatron as dist_checkpointing
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,17 +24,20 @@ from ckptd_client.integrations.destinations import (
     place_of,
     step_in,
 )
+from ckptd_client.integrations.groups import ByGroup
 from ckptd_client.integrations.portable import from_plain, to_plain
 from ckptd_client.loading.load import load as load_any
 from ckptd_client.loading.read import read
-from ckptd_client.ranks import Group, is_in_world
+from ckptd_client.ranks import is_in_world
 from ckptd_client.saving.save import Save
+from ckptd_client.staging.steps import fence_all
 from ckptd_client.state.declarations import Replicated, Sharded
 from ckptd_client.state.tensors import view_of
 
 _TENSORS, _OBJECTS, _COMMON = "sharded", "objects", "common"
 _STOCK = places.Stock(r"\.metadata|__\d+_\d+\.distcp|common\.pt|metadata\.json")
-_destinations: dict[Group, Destinations] = {}
+_destinations = ByGroup(partial(Destinations, stock=_STOCK))
+configure, fence = _destinations.configure, fence_all
 
 
 def save(
@@ -49,32 +53,28 @@ def save(
     """With `async_sharded_save`, returns a future. It needs no scheduling and no finalizing."""
     check_common = unused.pop("preprocess_common_before_consistancy_check", None)
     _check_unused({**unused, "sharded_strategy": sharded_strategy})
-    world = dist.group.WORLD if is_in_world() else None
-    # Megatron's own check gathers every rank's keys, so it is for the first save alone.
-    validate = validate_access_integrity and world is not None and world not in _destinations
-    copy, _ = dict_utils.extract_matching_values(sharded_state_dict, lambda _: True)
-    if content_metadata is not None:
-        copy["content_metadata"] = content_metadata
-    utils.force_all_tensors_to_non_fp8(copy)
-    sharded, common = state_dict_utils.save_preprocess(copy, validate, check_common)
-    mine = [each for each in _shards(sharded) if mapping.is_main_replica(each.replica_id)]
-    state: dict[str, Any] = {
-        _TENSORS: _by_key([each for each in mine if _is_tensor(each)]),
-        _OBJECTS: {
-            each.unique_key: to_plain(each.data, each.key) for each in mine if not _is_tensor(each)
-        },
-    }
-    if world not in _destinations:
-        _destinations[world] = Destinations({}, _STOCK)
-    if _destinations[world].ranks.rank == 0:
-        state[_COMMON] = to_plain(common, _COMMON)
+    extra = {} if content_metadata is None else {"content_metadata": content_metadata}
+    destinations, state, common = _convert(
+        sharded_state_dict | extra, validate_access_integrity, check_common
+    )
     path = place_of(checkpoint_dir)
     step = common["iteration"] if type(common.get("iteration")) is int else step_in(path)
-    saving: Save = _destinations[world].save(path, step, state)
+    saving: Save = destinations.save(path, step, state)
     if async_sharded_save:
         return saving
     saving.result()
     return None
+
+
+def prepare(
+    sharded_state_dict: dict[str, Any],
+    checkpoint_dir: AnyPath,
+    *,
+    validate_access_integrity: bool = True,
+) -> None:
+    """Allocate and pin what `save` would need for the same arguments, and save nothing."""
+    destinations, state, _ = _convert(sharded_state_dict, validate_access_integrity, None)
+    destinations.prepare(checkpoint_dir, state)
 
 
 def load(
@@ -148,6 +148,28 @@ def check_is_distributed_checkpoint(checkpoint_dir: AnyPath) -> bool:
 def __getattr__(name: str) -> Any:
     """The rest of Megatron's module, such as ShardedTensor."""
     return getattr(stock, name)
+
+
+def _convert(
+    sharded_state_dict: dict[str, Any], validate: bool, check_common: Any
+) -> tuple[Destinations, dict[str, Any], dict[str, Any]]:
+    """Return what saves for the world, this rank's state to give it, and the common state."""
+    world = dist.group.WORLD if is_in_world() else None
+    # Megatron's own check gathers every rank's keys, so it is for the first call alone.
+    validate = validate and world is not None and world not in _destinations
+    copy, _ = dict_utils.extract_matching_values(sharded_state_dict, lambda _: True)
+    utils.force_all_tensors_to_non_fp8(copy)
+    sharded, common = state_dict_utils.save_preprocess(copy, validate, check_common)
+    mine = [each for each in _shards(sharded) if mapping.is_main_replica(each.replica_id)]
+    state: dict[str, Any] = {
+        _TENSORS: _by_key([each for each in mine if _is_tensor(each)]),
+        _OBJECTS: {
+            each.unique_key: to_plain(each.data, each.key) for each in mine if not _is_tensor(each)
+        },
+    }
+    if _destinations[world].ranks.rank == 0:
+        state[_COMMON] = to_plain(common, _COMMON)
+    return _destinations[world], state, common
 
 
 def _is_ours(path: AnyPath) -> bool:

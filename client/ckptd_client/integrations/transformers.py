@@ -24,6 +24,7 @@ from ckptd_client.integrations.destinations import Destinations, absolute
 from ckptd_client.integrations.pretrained import Pretrained
 from ckptd_client.loading.load import load
 from ckptd_client.ranks import Ranks
+from ckptd_client.staging.steps import WARM_STEPS
 from ckptd_client.state.adapter import Adapter, is_peft
 from ckptd_client.state.companions import files_for
 from ckptd_client.state.declarations import Replicated
@@ -56,7 +57,7 @@ class CkptdMixin:
         super().__init__(*args, **kwargs)
         self._checkpoint_options = dict(checkpoint_options or {})
         self._destinations = Destinations(self._checkpoint_options, _STOCK)
-        self._pretrained = None
+        self._pretrained, self._steps_seen = None, 0
         _refuse_unsupported(self)
         if overridden := [
             n for n in _BYPASSED if getattr(type(self), n) is not getattr(Trainer, n)
@@ -68,7 +69,7 @@ class CkptdMixin:
             Ranks().first(lambda: places.finish_saves(self.args.output_dir))
         if resume_from_checkpoint is True:
             resume_from_checkpoint = Ranks().first(lambda: _last_whole(self.args.output_dir))
-        self._pretrained = None
+        self._pretrained, self._steps_seen = None, 0
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
         except BaseException:
@@ -81,25 +82,41 @@ class CkptdMixin:
         """Wait until every checkpoint so far is in its folder, and raise any failure."""
         self._destinations.wait()
 
-    def _save_checkpoint(self: Any, model: Any, trial: Any, *_: Any, **__: Any) -> None:
-        if self.hp_search_backend is None and trial is None:
-            self.store_flos()
+    def _maybe_log_save_evaluate(
+        self: Any, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs after each step. Once training has shown what it needs, prepare the first save."""
+        self._steps_seen += 1
+        is_due = self._steps_seen == WARM_STEPS and self.args.save_strategy != "no"
+        if is_due and self._pretrained is None:
+            state = self._checkpoint_state()
+            self._destinations.prepare(os.path.join(self._get_output_dir(trial), "next"), state)
+        stock = super()._maybe_log_save_evaluate  # type: ignore[misc]
+        return stock(tr_loss, grad_norm, model, trial, *args, **kwargs)
+
+    def _checkpoint_state(self: Any) -> dict[str, Any]:
         if self._pretrained is None:
             self._destinations.close()
             self._pretrained = Pretrained(self.model_wrapped, self._destinations.ranks)
             self._destinations = Destinations(
                 self._checkpoint_options, _STOCK, self._pretrained.arrangement
             )
+        state: dict[str, Any] = self._pretrained.state()
+        if not self.args.save_only_model:
+            state |= _training_state(self) | {"rng": RNG()}
+            state["optimizer"] = _shared(self.optimizer, self.model_wrapped)
+        return state
+
+    def _save_checkpoint(self: Any, model: Any, trial: Any, *_: Any, **__: Any) -> None:
+        if self.hp_search_backend is None and trial is None:
+            self.store_flos()
+        state = self._checkpoint_state()
         run_dir = self._get_output_dir(trial=trial)
         path = os.path.join(run_dir, f"checkpoint-{self.state.global_step}")
         best = os.path.join(run_dir, f"checkpoint-{self.state.best_global_step}")
         is_coming = absolute(best) in {absolute(path), *self._destinations.in_flight()}
         if is_coming or os.path.exists(best):
             self.state.best_model_checkpoint = best
-        state = self._pretrained.state()
-        if not self.args.save_only_model:
-            state |= _training_state(self) | {"rng": RNG()}
-            state["optimizer"] = _shared(self.optimizer, self.model_wrapped)
         is_needed_at_once = _is_needed_at_once(self, path)
         if self.args.process_index == 0 and _watching_saves(self):
             places.reserve(absolute(path))  # For them to add files to.

@@ -84,6 +84,8 @@ class Saver:
             self._last_committed = [flight.committed]
             counter, has_more = flight.handover.counter, False
             try:
+                if isinstance(call.metrics, Mapping):
+                    self._stager.await_pinned(call.metrics.values())
                 request, export_to = make_request(call), export_destination(call)
                 flight.name, attachments = request.name, make_attachments(call.files)
                 flat = flatten(call.state, self._ranks, self._memo)

@@ -1,7 +1,9 @@
 """What staging keeps from one save to the next: plans, scratch and the pool."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 import torch
 
@@ -47,6 +49,13 @@ class Stager:
         if overlap:
             steps.fence_at_steps(self)
 
+    def await_pinned(self, values: Iterable[object]) -> None:
+        """Wait until no GPU has yet to write any of these values, which are about to be read."""
+        with _as_save_error():
+            self._devices.await_pinned(
+                v for v in values if isinstance(v, torch.Tensor) and v.is_cpu
+            )
+
     def plan(self, flat: Flat) -> Plan:
         candidates = steps.stepped_optimizers() if self.takes_state_dicts else []
         deferred = deferrable(flat, candidates) if self._overlap else frozenset()
@@ -64,12 +73,10 @@ class Stager:
         self._devices.while_waiting, self._was_warm = sink.allow_interrupt, steps.is_warm()
         self._snapshot = Snapshot(plan, flat.tensors, self._devices, self.pool, self._scratch, sink)
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), _as_save_error():
                 self._snapshot.begin(self._room_on)
-        except BaseException as error:
+        except BaseException:
             self._end()
-            if isinstance(error, DeviceTimeoutError):
-                raise SaveError(f"Cannot take a snapshot: {error}") from None
             raise
         if self._snapshot.is_staged:
             self._end()
@@ -124,3 +131,11 @@ class Stager:
             self._snapshot.close()
         finally:
             self._snapshot, self._devices.while_waiting = None, lambda: None
+
+
+@contextmanager
+def _as_save_error() -> Iterator[None]:
+    try:
+        yield
+    except DeviceTimeoutError as error:
+        raise SaveError(f"Cannot take a snapshot: {error}") from None

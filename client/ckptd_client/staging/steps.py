@@ -52,6 +52,7 @@ def fence_at_steps(stager: Fenced) -> None:
 
 
 def fence_all() -> None:
+    """With `overlap`, wait for the deferred copies of every save in this process."""
     for stager in list(_fenced):
         stager.fence()
 

@@ -83,9 +83,19 @@ def _encode_defaultdict(value: collections.defaultdict[Any, Any]) -> list[Any]:
 def _encode_array(value: Any) -> Any:
     array = np.asarray(value)
     dtype = _encode_numpy_dtype(array.dtype)
-    if array.nbytes > _INLINE_ARRAY_BYTES and array.dtype.name in DTYPES and array.dtype.isnative:
-        return torch.from_numpy(np.require(array, requirements=("C", "W")))
+    if array.dtype.name in DTYPES and array.dtype.isnative:
+        # A GPU may have yet to write it, which is waited for only where tensors are copied.
+        if _is_pinned(array) and array.flags.writeable and min(array.strides, default=0) >= 0:
+            return torch.from_numpy(array)
+        if array.nbytes > _INLINE_ARRAY_BYTES:
+            return torch.from_numpy(np.require(array, requirements=("C", "W")))
     return [dtype, list(array.shape), array.tobytes()]
+
+
+def _is_pinned(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, torch.Tensor) and array.is_pinned()
 
 
 def _decode_array(saved: Any) -> Any:
