@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 import test_lightning
 import test_torchtitan
 import test_trainer
-from ckptd_client import read
+from ckptd_client import fence, read
 from ckptd_client.integrations import dcp
 from ckptd_client.integrations.lightning import PrepareCheckpoints
 from ckptd_client.integrations.transformers import CkptdTrainer
@@ -117,7 +117,7 @@ def _functions(rank, root, through):
     saving = save(state, root / "step-1")
     assert not saving.staged.done()
     may_go.set()
-    module.fence()
+    fence()
     count(state)
     saved = flatten_dict(read(saving.result()))
     assert segments() == prepared != {}

@@ -77,7 +77,7 @@ def check_a_broken_promise(root, monkeypatch, device, change):
         save = client.save_async(1, state)
         make_change(state["model"])
         may_go.set()
-        with pytest.raises(SaveError, match=rf"{message} .* call client.fence\(\)"):
+        with pytest.raises(SaveError, match=rf"{message} .* call ckptd_client.fence\(\)"):
             save.result()
         assert checkpoints(root) == []
 

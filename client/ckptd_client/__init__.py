@@ -12,6 +12,7 @@ from ckptd_client.loading.read import read
 from ckptd_client.loading.report import LoadReport
 from ckptd_client.preemption import Preemption
 from ckptd_client.saving.save import Save
+from ckptd_client.staging.steps import fence
 from ckptd_client.state.adapter import Adapter
 from ckptd_client.state.codecs import register_codec
 from ckptd_client.state.declarations import PerRank, Replicated, Sharded
@@ -39,6 +40,7 @@ __all__ = [
     "checkpoints",
     "convert",
     "diff",
+    "fence",
     "follow",
     "load",
     "read",

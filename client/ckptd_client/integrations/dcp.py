@@ -33,7 +33,6 @@ from ckptd_client.integrations.places import Stock
 from ckptd_client.loading.load import load as load_any
 from ckptd_client.ranks import Group, is_in_world
 from ckptd_client.saving.save import Save
-from ckptd_client.staging.steps import fence_all
 from ckptd_client.state.declarations import Replicated
 from ckptd_client.state.tensors import PLAIN
 
@@ -43,7 +42,6 @@ __all__ = [
     "async_save",
     "close",
     "configure",
-    "fence",
     "load",
     "prepare",
     "save",
@@ -102,7 +100,7 @@ class Writer(Destinations):
 
 
 _writers = ByGroup(Writer)
-configure, close, fence = _writers.configure, _writers.close, fence_all
+configure, close = _writers.configure, _writers.close
 
 
 def async_save(

@@ -30,14 +30,13 @@ from ckptd_client.loading.load import load as load_any
 from ckptd_client.loading.read import read
 from ckptd_client.ranks import is_in_world
 from ckptd_client.saving.save import Save
-from ckptd_client.staging.steps import fence_all
 from ckptd_client.state.declarations import Replicated, Sharded
 from ckptd_client.state.tensors import view_of
 
 _TENSORS, _OBJECTS, _COMMON = "sharded", "objects", "common"
 _STOCK = places.Stock(r"\.metadata|__\d+_\d+\.distcp|common\.pt|metadata\.json")
 _destinations = ByGroup(partial(Destinations, stock=_STOCK))
-configure, fence = _destinations.configure, fence_all
+configure = _destinations.configure
 
 
 def save(

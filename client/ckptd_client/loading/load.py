@@ -26,7 +26,7 @@ from ckptd_client.loading.spelling import item_for_weights
 from ckptd_client.loading.strictness import Strict
 from ckptd_client.loading.targets import Targets
 from ckptd_client.ranks import Group, Ranks
-from ckptd_client.staging.steps import fence_all
+from ckptd_client.staging.steps import fence
 from ckptd_client.state.collector import collector_paused
 
 _log = logging.getLogger("ckptd")
@@ -78,7 +78,7 @@ def load_step(storage: Storage, step: int | None, state: State, options: Options
 def load_entry(entry: Found, state: State, options: Options) -> LoadReport:
     if not isinstance(state, MutableMapping):
         raise TypeError(f"state must be a dict such as {{'model': model}}, not {type(state)}.")
-    fence_all()
+    fence()
     ranks = options.ranks
     attempt = _Attempt(entry, state, options)
     replies = ranks.each(attempt.match)

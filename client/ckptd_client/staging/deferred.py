@@ -60,8 +60,8 @@ class Deferred:
     def _error(self, position: int, what: str) -> SaveError:
         return SaveError(
             f"{dotted(self._leaves[self._numbers[position]][0])} was {what} before it had been "
-            "copied. With overlap=True, call client.fence() before anything but optimizer.step() "
-            "changes or moves parameters or optimizer state."
+            "copied. With overlap=True, call ckptd_client.fence() before anything but "
+            "optimizer.step() changes or moves parameters or optimizer state."
         )
 
 

@@ -51,7 +51,7 @@ def fence_at_steps(stager: Fenced) -> None:
     _fenced.add(stager)
 
 
-def fence_all() -> None:
+def fence() -> None:
     """With `overlap`, wait for the deferred copies of every save in this process."""
     for stager in list(_fenced):
         stager.fence()
@@ -68,4 +68,4 @@ def stepped_optimizers() -> list[Optimizer]:
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     _progress.note(optimizer)
-    fence_all()
+    fence()
