@@ -9,6 +9,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+def start_or_run(thread: threading.Thread) -> None:
+    """Start a thread, or do its work here: Python 3.12.0 to 3.12.2 start none during exit."""
+    try:
+        thread.start()
+    except RuntimeError:
+        thread.run()
+
+
 def map_in_threads(
     work: Callable[[T], R], tasks: Sequence[T], threads: int, *, join_in: bool = False
 ) -> list[R]:
@@ -35,7 +43,7 @@ def map_in_threads(
     running = 0
     try:
         for _ in range(min(threads, len(tasks)) - join_in):
-            threading.Thread(target=work_and_report).start()
+            start_or_run(threading.Thread(target=work_and_report))
             running += 1
         if join_in:
             take_tasks()

@@ -5,6 +5,7 @@ import torch
 
 from ckptd_client import Client, read
 from support.gpus import GB, MB, count, counting_state, scratch_taken, simulated, values_in
+from support.worlds import run_script
 
 SIZES = [MB] * 4
 STATE_BYTES = 32 * MB
@@ -73,6 +74,58 @@ def test_a_peak_counts_though_the_cache_is_emptied_before_the_step(sim, root):
         count(state)
         torch.cuda.reset_peak_memory_stats()
         assert scratch_taken(client, state) == 0
+
+
+@pytest.mark.parametrize("resets_each_step", [False, True])
+@simulated
+def test_a_validation_counts_though_it_leaves_no_peak_behind(sim, root, resets_each_step):
+    state = counting_state(sizes=SIZES)
+    with Client(root) as client:
+        for step in range(6):
+            if step == 4:
+                torch.empty(77 * GB, dtype=torch.uint8, device="cuda")
+            if step == 4 or resets_each_step:
+                HABITS["empty, then reset"]()
+            step_with_peak(state, GB)
+        assert scratch_taken(client, state) == 0
+
+
+@pytest.mark.parametrize("batches", [1, 5])
+@simulated
+def test_a_validation_that_empties_the_cache_does_not_end_scratch(sim, root, batches):
+    state = counting_state(sizes=SIZES)
+    # One batch leaves room for the state once. Five come to more than the device has.
+    peak = 80 * GB - MARGIN - torch.cuda.memory_reserved() - STATE_BYTES - 10 * MB
+    peak = peak if batches == 1 else 30 * GB
+    with Client(root) as client:
+        for step in range(1, 7):
+            step_with_peak(state, peak)
+            torch.cuda.empty_cache()
+            assert (scratch_taken(client, state, step) > STATE_BYTES) == (step >= 3)
+            for _ in range(batches):
+                torch.empty(peak, dtype=torch.uint8, device="cuda")
+                torch.cuda.empty_cache()
+
+
+@simulated
+def test_memory_that_is_released_and_taken_again_counts_once(sim, root):
+    state = counting_state(sizes=SIZES)
+    with Client(root) as client:
+        for _ in range(4):
+            torch.cuda.empty_cache()
+            step_with_peak(state, 39 * GB)
+        assert scratch_taken(client, state) > STATE_BYTES
+
+
+def test_the_step_hook_passes_over_a_gpu_that_was_never_initialised():
+    script = """
+        from torch._subclasses import FakeTensorMode
+        from ckptd_client.integrations import dcp
+        with FakeTensorMode():
+            torch.optim.SGD([torch.empty(3, device="cuda", requires_grad=True)]).step()
+    """
+    result = run_script(script)
+    assert result.returncode == 0, result.stderr
 
 
 OTHER_USES = {

@@ -11,7 +11,15 @@ from torch import nn
 from ckptd_client import RNG, CheckpointError, Client, CorruptError, SaveError, load, read
 from support import simulated_cuda
 from support.daemons import segments, wait_until
-from support.gpus import MB, count, counting_state, record_warnings, simulated, values_in
+from support.gpus import (
+    MB,
+    count,
+    counting_state,
+    hold_background,
+    record_warnings,
+    simulated,
+    values_in,
+)
 from support.states import assert_same, frozen
 from support.worlds import run_ranks
 
@@ -213,6 +221,19 @@ def test_ctrl_c_ends_a_call_that_waits_for_a_stuck_gpu(sim, root):
         with pytest.raises(KeyboardInterrupt):
             client.save_async(1, {"offloaded": offloaded})
     release()
+
+
+@simulated
+def test_a_save_ends_though_python_starts_no_more_threads(sim, root):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    with Client(root, max_device_bytes=100 * MB) as client, pytest.MonkeyPatch.context() as patch:
+        may_go = hold_background(patch)
+        save = client.save_async(1, counting_state(steps=1))
+        patch.setattr(threading.Thread, "start", refuse)
+        may_go.set()
+        assert values_in(read(save.result())) == {1}
 
 
 @simulated

@@ -2,6 +2,7 @@
 
 import enum
 import os
+import time
 from argparse import Namespace
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,12 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EMAWeightAveraging,
+    LambdaCallback,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -23,6 +29,7 @@ from ckptd_client.integrations.lightning import (
     CkptdModelParallelStrategy,
     load_from_checkpoint,
 )
+from ckptd_client.staging.snapshot import Snapshot
 from support.states import assert_same
 from support.worlds import run_ranks
 
@@ -259,3 +266,12 @@ def test_the_tuners_hidden_files_and_a_save_after_the_fit_are_there_at_once(tmp_
         assert (tmp_path / name).is_file() or (tmp_path / name / "manifest.json").exists()
     trainer.strategy.remove_checkpoint(tmp_path / ".temp.ckpt")
     assert not (tmp_path / ".temp.ckpt").exists()
+
+
+@pytest.mark.parametrize("kind", ["ema", "swa"])
+def test_overlap_is_safe_with_callbacks_that_swap_in_averaged_weights(tmp_path, monkeypatch, kind):
+    finish = Snapshot.finish
+    monkeypatch.setattr(Snapshot, "finish", lambda self: (time.sleep(0.2), finish(self)))
+    averaging = EMAWeightAveraging() if kind == "ema" else StochasticWeightAveraging(0.01, 1)
+    fit(trainer_for(tmp_path, True, epochs=2, callbacks=[averaging], options={"overlap": True}))
+    assert read(tmp_path / "last.ckpt")["global_step"] == 8

@@ -1,12 +1,15 @@
 """What `overlap=True` defers, and what happens when its promise is broken."""
 
 import copy
+import os
+import signal
+import threading
 
 import pytest
 import torch
 from torch import nn
 
-from ckptd_client import Client, SaveError, checkpoints, read
+from ckptd_client import Client, SaveError, checkpoints, fence, read
 from support.gpus import AddOne, count, counting_state, hold_background, simulated, values_in
 from support.states import assert_same, frozen
 from support.worlds import run_script
@@ -134,3 +137,37 @@ def test_memory_that_goes_during_the_copy_neither_crashes_nor_commits(root, chan
     """
     result = run_script(script, root)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_the_copy_goes_on_behind_a_closure_and_ends_before_the_update(
+    root, monkeypatch, by_keyword
+):
+    may_go, model = hold_background(monkeypatch), nn.ParameterList([torch.ones(9)])
+    optimizer, was_staged = torch.optim.SGD(model.parameters(), lr=1), []
+
+    def closure():
+        model[0].sum().backward()
+        was_staged.append(save.staged.done())
+        threading.Timer(0.1, may_go.set).start()
+
+    with Client(root, overlap=True) as client:
+        save = client.save_async(1, {"model": model, "optimizer": optimizer})
+        optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+    assert was_staged == [False]
+    assert model[0].eq(0).all()
+    assert read(root)["model"]["0"].eq(1).all()
+
+
+def test_a_child_that_is_forked_during_a_deferred_copy_does_not_wait_for_it(root, monkeypatch):
+    may_go = hold_background(monkeypatch)
+    with Client(root, overlap=True) as client:
+        client.save_async(1, counting_state("cpu"))
+        if (pid := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(10)
+            fence()
+            os._exit(0)
+        status = os.waitpid(pid, 0)[1]
+        may_go.set()
+    assert status == 0

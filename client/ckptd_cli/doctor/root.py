@@ -91,8 +91,16 @@ class WorkFolder:
 
     def check_removed(self) -> Iterator[Finding]:
         self.remove()
-        if self._may_exist and self._name in self._root.names(""):
+        if self._may_exist and _exists(self._root, self._name):
             yield failed(f"{self.storage.root} could not be removed.", "Delete it.")
+
+
+def _exists(storage: Storage, path: str) -> bool:
+    """Some stores go on listing a prefix whose objects have all been deleted."""
+    if isinstance(storage.root, Path):
+        return (storage.root / path).exists()
+    children = (f"{path}/{name}" for name in storage.names(path))
+    return any(_exists(storage, child) or storage.is_file(child) for child in children)
 
 
 def _takes_direct_io(file: Path) -> bool:

@@ -5,6 +5,7 @@ most. The rest of the allocator's cache does not count: it belongs to other stre
 graphs. Nor is the allocator's peak enough, since loops reset it, so it is sampled at every step.
 """
 
+import os
 import threading
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -19,8 +20,10 @@ _MARGIN_FRACTION = 0.05
 class _Statistics(NamedTuple):
     reserved: int
     peak: int
-    # How often the allocator has returned memory to the driver.
-    releases: int
+    # The part of `reserved` that emptying the cache would leave.
+    in_use: int
+    # All that the allocator has ever returned to the driver. Resetting the peak leaves it alone.
+    released: int
 
 
 class Headroom:
@@ -29,33 +32,30 @@ class Headroom:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._lock = threading.RLock()
-        self._last = _Statistics(0, 0, -1)
+        self._last: _Statistics | None = None
         # The most that training has had reserved.
         self._needed = 0
         # What the allocator has reserved for our scratch, and how much of that is in use.
         self._ours = self._borrowed = 0
 
-    def sample(self) -> bool:
-        """Note what training has reserved. Return False if the allocator does not say."""
+    def sample(self) -> _Statistics | None:
+        """Note what training has reserved. Return None if the allocator does not say."""
         with self._lock:
-            if (now := self._read()) is None:
-                return False
-            if now.releases != self._last.releases:
-                self._ours = min(self._ours, self._borrowed)  # The cache has been emptied.
-                # Any other peak has been seen already, or was made by a reset.
-                if now.peak not in (self._last.peak, self._last.reserved):
-                    self._needed = max(self._needed, now.peak)
-            self._needed = max(self._needed, now.reserved - self._ours)
+            if now := self._read():
+                self._needed = max(self._needed, self._peak_since(self._last, now))
+                released = now.released - (self._last or now).released
+                self._ours = max(self._ours - max(released, 0), self._borrowed)
+                self._needed = max(self._needed, now.reserved - self._ours)
             self._last = now
-            return True
+            return now
 
     def spare_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self._device)
         with self._lock:
-            if not self.sample():
+            if not (now := self.sample()):
                 return 0
             allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
-            capacity = min(free + self._last.reserved, allowed)
+            capacity = min(free + now.reserved, allowed)
             margin = max(_MARGIN_BYTES, int(capacity * _MARGIN_FRACTION))
             return max(0, capacity - self._needed - self._borrowed - margin)
 
@@ -66,6 +66,8 @@ class Headroom:
         for storage, nbytes in wanted:
             if self._borrowed + nbytes <= ceiling:
                 try:
+                    # Getting a block may wait for the device, and resize_ would keep the GIL.
+                    torch.empty(nbytes, dtype=torch.uint8, device=self._device)
                     storage.resize_(nbytes)
                 except torch.OutOfMemoryError:
                     return
@@ -78,28 +80,42 @@ class Headroom:
             self._borrowed -= storage.nbytes()
             storage.resize_(0)
 
+    def _peak_since(self, last: _Statistics | None, now: _Statistics) -> int:
+        """The most that training may have had reserved between two samples."""
+        if last is None or now.released < last.released:
+            return now.peak
+        # The allocator's peak is news unless it has been seen, or was made by a reset.
+        seen = 0 if now.peak in (last.peak, last.reserved) else now.peak
+        # A peak that was emptied and then reset shows only in what was released.
+        emptied = now.in_use + now.released - last.released
+        total = torch.cuda.get_device_properties(self._device).total_memory
+        if emptied > total and now.peak >= last.peak:  # The cache was emptied many times over.
+            return seen
+        return max(seen, emptied) - self._ours
+
     def _count(self, nbytes: int) -> bool:
         """Count an allocation as ours. Return whether it took memory from the driver."""
         with self._lock:
+            last, self._last = self._last, self._read()
+            growth = self._last.reserved - last.reserved if last and self._last else 0
             self._borrowed += nbytes
-            now = self._read()
-            # Other allocators share their cache among streams, so none of it stays ours.
-            if now is None or torch.cuda.get_allocator_backend() != "native":
-                return False
-            growth = now.reserved - self._last.reserved
-            self._ours, self._last = max(self._ours + growth, self._borrowed), now
+            self._ours = max(self._ours + growth, self._borrowed)
             return growth > 0
 
     def _read(self) -> _Statistics | None:
-        try:
-            found = torch.cuda.memory_stats_as_nested_dict(self._device)
-        except RuntimeError:  # A pluggable allocator.
+        # Only torch's own allocator keeps these figures, and a cache for each stream.
+        if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
             return None
-        reserved = found["reserved_bytes"]["all"]
-        return _Statistics(reserved["current"], reserved["peak"], found["num_device_free"])
+        found = torch.cuda.memory_stats_as_nested_dict(self._device)
+        reserved, active, split = (
+            found[f"{name}_bytes"]["all"] for name in ("reserved", "active", "inactive_split")
+        )
+        in_use = active["current"] + split["current"]
+        return _Statistics(reserved["current"], reserved["peak"], in_use, reserved["freed"])
 
 
 _headrooms: dict[torch.device, Headroom] = {}
+os.register_at_fork(after_in_child=_headrooms.clear)
 
 
 def headroom_of(device: torch.device) -> Headroom:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ckptd.errors import CheckpointError
+from ckptd.threads import start_or_run
 
 T = TypeVar("T")
 # Each wake-up takes the GIL from training.
@@ -66,7 +67,7 @@ class Watchdog:
                 except BaseException as error:
                     future.set_exception(error)
 
-        (thread := threading.Thread(target=run, name="ckptd-device", daemon=True)).start()
+        start_or_run(thread := threading.Thread(target=run, name="ckptd-device", daemon=True))
         return future, thread
 
     def _wait(

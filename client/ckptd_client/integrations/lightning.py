@@ -24,7 +24,7 @@ from ckptd_client.integrations.destinations import AnyPath, Destinations, absolu
 from ckptd_client.integrations.portable import from_plain, to_plain
 from ckptd_client.loading.load import load
 from ckptd_client.loading.read import item_names, read
-from ckptd_client.staging.steps import WARM_STEPS
+from ckptd_client.staging.steps import WARM_STEPS, fence
 
 M = TypeVar("M")
 _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
@@ -81,6 +81,8 @@ class CkptdCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         except BaseException:
             places.release(path)
             raise
+        if _averages_weights(checkpoint):
+            fence()
         # With no training to go on with, or with Slurm about to be told to end this job.
         if step == self._idle_step or path.name.startswith("hpc_ckpt_"):
             save.result()
@@ -191,6 +193,12 @@ def load_from_checkpoint(kind: type[M], path: AnyPath, **options: Any) -> M:
 
 def _optimizer_items(optimizers: Iterable[Any]) -> dict[str, Any]:
     return {f"{_OPTIMIZER}{n}": each for n, each in enumerate(optimizers)}
+
+
+def _averages_weights(checkpoint: dict[str, Any]) -> bool:
+    """Whether one of Lightning's callbacks will swap averaged weights in, with no fence."""
+    states = [each for each in checkpoint.get("callbacks", {}).values() if isinstance(each, dict)]
+    return "averaging_state" in checkpoint or any("average_model_state" in s for s in states)
 
 
 def _is_temporary(path: AnyPath) -> bool:

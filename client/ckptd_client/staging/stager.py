@@ -99,7 +99,7 @@ class Stager:
         if self._max_device_bytes is not None:
             cause, remedy = "max_device_bytes is too small for it", "raise max_device_bytes"
         elif self._was_warm:
-            cause, remedy = "training leaves no room for it", "free that much GPU memory"
+            cause, remedy = "training may need the room", "free GPU memory, or set max_device_bytes"
         else:
             cause = f"none is taken until an optimizer has stepped {steps.WARM_STEPS} times"
             remedy = "save later, or set max_device_bytes"

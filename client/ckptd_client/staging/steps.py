@@ -1,7 +1,8 @@
 """The one hook on every optimizer's step. It fences deferred copies, and samples GPU memory."""
 
-from functools import cache
-from typing import Protocol
+import os
+from functools import cache, wraps
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from torch._compile import _disable_dynamo
@@ -39,6 +40,8 @@ class _Progress:
 
 _fenced: WeakSet[Fenced] = WeakSet()
 _progress = _Progress()
+# A child has no thread to finish the copies, and cannot change its parent's tensors.
+os.register_at_fork(after_in_child=_fenced.clear)
 
 
 @cache
@@ -66,6 +69,25 @@ def stepped_optimizers() -> list[Optimizer]:
     return list(_progress.optimizers)
 
 
-def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     _progress.note(optimizer)
-    fence()
+    closure: Any = kwargs.get("closure", args[1] if len(args) == 2 else None)
+    has_closure = bool(_fenced) and callable(closure)
+    # Lightning runs forward and backward in the closure. torch's own optimizers call that before
+    # they change anything, so the copy can go on behind it.
+    if not (has_closure and type(optimizer).step.__module__.startswith("torch.optim.")):
+        fence()
+    if not has_closure:
+        return None
+
+    @wraps(closure)
+    def fenced_closure(*its_args: Any, **its_kwargs: Any) -> Any:
+        loss = closure(*its_args, **its_kwargs)
+        fence()
+        return loss
+
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": fenced_closure}
+    return (args[0], fenced_closure), kwargs

@@ -20,6 +20,7 @@ import torch
 
 from ckptd.format.dtypes import DTYPES
 from ckptd.format.tree import ROLES, STRUCTURAL
+from ckptd_client.devices.cuda import gpus_that_may_use
 
 T = TypeVar("T")
 
@@ -95,7 +96,7 @@ def _encode_array(value: Any) -> Any:
 def _is_pinned(array: Any) -> bool:
     while isinstance(array, np.ndarray):
         array = array.base
-    return isinstance(array, torch.Tensor) and array.is_pinned()
+    return isinstance(array, torch.Tensor) and bool(gpus_that_may_use([array]))
 
 
 def _decode_array(saved: Any) -> Any:

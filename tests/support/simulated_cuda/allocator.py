@@ -66,7 +66,13 @@ class Allocator:
     def statistics(self):
         counts = ("num_device_alloc", "num_device_free", "num_alloc_retries", "num_ooms")
         return {name: self.counts[name] for name in counts} | {
-            f"{name}_bytes": {"all": {"current": self.current[name], "peak": self.peak[name]}}
+            f"{name}_bytes": {
+                "all": {
+                    "current": self.current[name],
+                    "peak": self.peak[name],
+                    "freed": self.counts[name],
+                }
+            }
             for name in ("active", "allocated", "inactive_split", "reserved")
         }
 
@@ -80,4 +86,5 @@ class Allocator:
 
     def _add(self, name, nbytes):
         self.current[name] += nbytes
+        self.counts[name] += max(-nbytes, 0)
         self.peak[name] = max(self.peak[name], self.current[name])
