@@ -15,6 +15,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ckptd import linux
+
 
 def family() -> list[psutil.Process]:
     """This process and all that it started."""
@@ -44,7 +46,7 @@ def keep_heap() -> None:
 def touched(nbytes: int) -> mmap.mmap:
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
     with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # The page cache takes large blocks too.
+        memory.madvise(linux.MADV_HUGEPAGE)  # The page cache takes large blocks too.
     memory[:: mmap.PAGESIZE] = bytes(len(range(0, nbytes, mmap.PAGESIZE)))
     return memory
 

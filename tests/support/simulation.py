@@ -11,6 +11,7 @@ import stat
 import threading
 from pathlib import Path
 
+from ckptd import linux
 from ckptd.catalog.commit import SaveFolder
 from ckptd.catalog.listing import entries
 from ckptd.catalog.reader import Reader
@@ -146,7 +147,7 @@ class Disk:
             os.close(handle)
 
     def _hold(self, path):
-        self._handles.append(os.open(path, os.O_PATH))
+        self._handles.append(os.open(path, linux.O_PATH))
         status = os.fstat(self._handles[-1])
         if status.st_ino in self._parents or (
             stat.S_ISDIR(status.st_mode) and status.st_ino in self._folders
