@@ -114,6 +114,21 @@ def test_the_drain_leaves_gaps_and_strided_tensors_need_little_room(sim, root):
 
 
 @simulated
+def test_the_drain_needs_the_gil_for_one_call_however_many_parts_there_are(sim, root):
+    state = {f"item{n}": {"weight": torch.ones(MB, device="cuda")} for n in range(5)}
+    copy, to_host = torch._foreach_copy_, []
+
+    def watched(targets, sources, **options):
+        to_host.append(targets[0].is_cpu)
+        copy(targets, sources, **options)
+
+    torch._foreach_copy_ = watched
+    with Client(root, max_device_bytes=100 * MB) as client:
+        assert len(list(client.save_async(1, state).result().path.glob("item*/*"))) == 5
+    assert to_host.count(True) == 1
+
+
+@simulated
 def test_saves_are_right_when_memory_cannot_be_pinned(sim, root):
     sim.can_pin, warnings = False, record_warnings()
     assert torn_saves(root, max_device_bytes=2 * MB) == []

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 CHECKOUT = Path(__file__).parent.parent
 SCRIPT = """
@@ -73,3 +75,9 @@ def test_each_frameworks_example_goes_on_where_it_stopped(tmp_path, name):
         script[:0] = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     assert "step 10." in run(sys.executable, *script)
     assert "step 20." in run(sys.executable, *script)
+
+
+def test_no_xxhash_that_holds_the_gil_can_be_installed():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    [xxhash] = [r for r in map(Requirement, project["dependencies"]) if r.name == "xxhash"]
+    assert list(xxhash.specifier.filter(["3.6.0", "4.0.0"])) == ["4.0.0"]
