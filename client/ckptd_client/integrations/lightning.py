@@ -168,10 +168,10 @@ class PrepareCheckpoints(Callback):  # type: ignore[misc]
             return
         self._due_at, strategy = math.inf, trainer.strategy
         savers = [each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", None)]
-        is_light = savers and all(getattr(each, "save_weights_only", False) for each in savers)
+        weights_only = savers and all(getattr(s, "save_weights_only", False) for s in savers)
         # On every rank, since either call may be a collective.
         state = _optimizer_items(
-            map(strategy.optimizer_state, [] if is_light else trainer.optimizers)
+            map(strategy.optimizer_state, [] if weights_only else trainer.optimizers)
         )
         state[_WEIGHTS] = strategy.lightning_module_state_dict()
         if savers and (trainer.is_global_zero or isinstance(strategy, CkptdModelParallelStrategy)):

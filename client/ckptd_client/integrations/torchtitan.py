@@ -36,7 +36,7 @@ class CkptdCheckpointManager(CheckpointManager):  # type: ignore[misc]
 
     def __init__(self, config: Config, **kwargs: Any) -> None:
         self._writer = dcp.Writer({name: getattr(config, name) for name in _OPTIONS})
-        self._steps_seen = 0
+        self._steps_until_prepare = WARM_STEPS
         config = copy.copy(config)
         config.async_mode = "disabled"  # Or the stock manager would make a process group for it.
         super().__init__(config, **kwargs)
@@ -47,12 +47,13 @@ class CkptdCheckpointManager(CheckpointManager):  # type: ignore[misc]
         return bool(super().load(step))
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
-        self._steps_seen += 1
+        self._steps_until_prepare -= 1
         if not self._should_save(curr_step, last_step):
-            if self._steps_seen == WARM_STEPS and not self.load_only:
+            if self._steps_until_prepare == 0 and not self.load_only:
                 path = absolute(self._create_checkpoint_id(curr_step))
                 self._writer.prepare_state_dict(self.states, path)
             return False
+        self._steps_until_prepare = 0  # A save allocates the buffers itself.
         if last_step and self.last_save_model_only:
             self._writer.wait()
             return bool(super()._save(curr_step, last_step))
